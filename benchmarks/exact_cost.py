@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import xbench
 from xbench.cli.options import add_config_arguments, config_from
-from xbench.device.world import launched_processes
+from xbench.device.joining import launched_processes
 
 STEPS, ROUNDS = 10, 3
 

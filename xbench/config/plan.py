@@ -17,6 +17,9 @@ class Hardware:
     precision: str  # never "auto"
     precision_note: str = ""
     static_shapes: bool = False
+    on_host: bool = False  # the devices are the cores that also load the data
+    workers: int = 0  # loader processes for each training process
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class Plan:
     train_images: int | None  # None in a dry run without the data
     classes: int | None
     notes: tuple[str, ...] = ()
+    # Where the backend traces, one of these says how the step runs. A dry run may have neither.
+    replay: str | None = None
+    why_not_replayed: str | None = None
 
     @property
     def scaled(self) -> Scaled:
@@ -55,20 +61,26 @@ class Plan:
             "micro_batch": self.layout.micro_batch,
             "accumulation": self.layout.accumulation,
             "bn_group": self.bn_group,
+            "workers": self.hardware.workers,
+            "tracing": self._tracing(),
             "parameters": self.parameters,
             "steps_per_epoch": self.steps_per_epoch,
             "total_steps": self.total_steps,
             "peak_lr": self.scaled.peak_lr,
             "arithmetic": self.scaled.arithmetic,
-            "notes": list(self.notes),
+            "notes": [*(f"warning: {warning}" for warning in self.hardware.warnings), *self.notes],
         }
 
     def __str__(self) -> str:
         config, hardware = self.config, self.hardware
+        tracing = self._tracing()
         rows = [
+            *(("warning", warning) for warning in hardware.warnings),
             ("model", f"{config.model.name}, {self.parameters:,} parameters, seed {config.seed}"),
             ("data", self._data()),
             ("devices", f"{hardware.devices} x {hardware.name} ({hardware.backend}), {_processes(hardware.processes)}"),
+            ("loader", _workers(hardware)),
+            *([("tracing", tracing)] if tracing else []),
             ("batch", self._batch()),
             ("precision", f"{hardware.precision} {hardware.precision_note}".strip()),
             ("steps", self._steps()),
@@ -84,6 +96,14 @@ class Plan:
         found = f"{self.train_images:,} images in {self.classes} classes" if self.train_images else "not read"
         other = f" at {data.eval_size} px" if data.eval_size != data.image_size else ""
         return f"{data.root or 'no data.root'}: {found}; {data.image_size} px, evaluation crop {data.crop_pct:g}{other}"
+
+    def _tracing(self) -> str | None:
+        if self.why_not_replayed:
+            return f"the step is traced anew each time, which is slower, since {self.why_not_replayed}"
+        if self.replay:
+            return f"the step is {self.replay}"
+        untried = "the step is traced once and replayed, if a trial at the start of the run allows it"
+        return untried if self.hardware.static_shapes else None
 
     def _batch(self) -> str:
         layout = self.layout
@@ -130,3 +150,10 @@ class Plan:
 
 def _processes(count: int) -> str:
     return "1 process" if count == 1 else f"{count} processes"
+
+
+def _workers(hardware: Hardware) -> str:
+    if not hardware.workers:
+        return "no workers: the training process loads its own batches"
+    count = "1 worker" if hardware.workers == 1 else f"{hardware.workers} workers"
+    return count if hardware.processes == 1 else f"{count} for each process"

@@ -205,6 +205,7 @@ class DeviceConfig:
     )
     threads: int | None = execution(None, "CPU threads for arithmetic. Unset: torch's, or 1 in exact mode.", POSITIVE)
     compile: bool = execution(False, "Use `torch.compile`. XLA always compiles.")
+    replay: bool = execution(True, "On XLA, trace the step and evaluation once and replay them, where that is sound.")
     channels_last: bool | None = execution(
         None, "Keep images and convolutions channels-last on CUDA. Unset: on, except for a module of your own."
     )

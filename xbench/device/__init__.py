@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from dataclasses import replace
 
 import torch
 
@@ -9,6 +10,7 @@ from xbench.config.plan import Hardware
 from xbench.config.schema import Config
 from xbench.device.backend import Backend
 from xbench.device.launch import DEVICES_VARIABLE
+from xbench.device.overlooked import overlooked_accelerators
 from xbench.device.world import World
 from xbench.errors import UserError
 
@@ -16,15 +18,21 @@ __all__ = ["Backend", "World", "count_devices", "open_backend", "preview", "unde
 
 BACKENDS = {"cpu": "native.CpuBackend", "cuda": "native.CudaBackend", "xla": "xla.XlaBackend"}
 
+_MOST_WORKERS_A_DEVICE = 48
+_USUAL_GPUS_A_HOST = 8
+
 
 def open_backend(config: Config) -> Backend:
     """Start the configured backend and join the other processes. Use the result in a `with`."""
-    return backend_class(_choose(config))(config)
+    backend = backend_class(_choose(config))(config)
+    backend.hardware = _on_this_host(backend.hardware, config, 1)
+    return backend
 
 
 def preview(config: Config, devices: int | None = None) -> Hardware:
     """What `open_backend` would give, without needing the devices."""
-    return backend_class(_choose(config)).preview(config, devices)
+    hardware = backend_class(_choose(config)).preview(config, devices)
+    return _on_this_host(hardware, config, min(hardware.processes, _USUAL_GPUS_A_HOST))
 
 
 def count_devices() -> int:
@@ -52,3 +60,14 @@ def _choose(config: Config) -> str:
     if os.environ.get("PJRT_DEVICE", "CPU") != "CPU":
         return "xla"
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _on_this_host(hardware: Hardware, config: Config, processes: int) -> Hardware:
+    """Add what depends on the machine. `processes` share it, unless the launcher says otherwise."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores //= int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+    spare = cores // 4 if hardware.on_host else max(1, cores - 1)
+    most = _MOST_WORKERS_A_DEVICE * hardware.devices // hardware.processes
+    workers = min(spare, most) if config.data.workers is None else config.data.workers
+    fell_back = (config.device.backend, hardware.backend) == ("auto", "cpu")
+    return replace(hardware, workers=workers, warnings=tuple(overlooked_accelerators()) if fell_back else ())

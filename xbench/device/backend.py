@@ -1,6 +1,5 @@
 """What the training loop asks of a device. The defaults suit any eager PyTorch device."""
 
-import os
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -16,14 +15,14 @@ from torch import Tensor, nn
 from xbench.config.batching import Layout
 from xbench.config.plan import Hardware
 from xbench.config.schema import Config
+from xbench.device.joining import launched_processes
 from xbench.device.precision import Precision
 from xbench.device.summing import GradientSum
-from xbench.device.world import World, is_lost_contact, launched_processes
+from xbench.device.tracing import Tensors, Tracer
+from xbench.device.world import World, is_lost_contact
 from xbench.errors import RunError
 
 Module = TypeVar("Module", bound=nn.Module)
-
-_MOST_WORKERS = 48
 
 
 class Backend(ABC):
@@ -35,8 +34,8 @@ class Backend(ABC):
     pin_memory = False
     channels_last = False
     fused_optimizers = False
-    computes_on_host = False
     tensors_on_heap = False  # the C library allocates them, with no cache in between
+    tracer: Tracer | None = None  # where tracing a step once spares the host most of its work
     compiled = False  # the model is traced, so few large operations beat many small ones
 
     def __init__(self, config: Config) -> None:
@@ -83,6 +82,10 @@ class Backend(ABC):
         """CPU copies. This waits for the device, and all processes must call it together."""
         return [t.detach().to("cpu", copy=True).contiguous() for t in tensors]
 
+    def fetch_on_main(self, tensors: Tensors) -> Tensors:
+        """`fetch` for tensors that are the same on all processes. The others get none, and copy nothing."""
+        return dict(zip(tensors, self.fetch(list(tensors.values())), strict=True)) if self.world.is_main else {}
+
     def fetch_samples(self, tensor: Tensor) -> Tensor:
         """The rows of a result that belong to the samples this process sent."""
         return self.fetch([tensor])[0]
@@ -97,13 +100,6 @@ class Backend(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Start the work recorded so far, without waiting for it. Call it after each step."""
-
-    def loader_workers(self) -> int:
-        if self.config.data.workers is not None:
-            return self.config.data.workers
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return min(_MOST_WORKERS, cores // 4 if self.computes_on_host else max(1, cores - 1))
 
     def details(self) -> dict[str, Any]:
         """Drivers and the like, for the manifest."""

@@ -3,23 +3,27 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 DEVICES_VARIABLE = "XBENCH_XLA_DEVICES"  # empty: take all that there are
 
 _MOST_CPU_DEVICES = 256
+_PCI = Path("/sys/bus/pci/devices")
 _GOOGLE_VENDOR = "0x1ae0"
 _TPU_DEVICES = {"0x0027", "0x005e", "0x0063", "0x0062", "0x006f", "0x0076"}
 
 
-def runtime_device(pci: Path = Path("/sys/bus/pci/devices")) -> str:
+def pci_devices(fact: str, pci: Path | None = None) -> Iterator[tuple[str, str]]:
+    """Each device's vendor, and its `device` or `class` number."""
+    for device in (pci or _PCI).glob("*"):
+        yield (device / "vendor").read_text().strip(), (device / fact).read_text().strip()
+
+
+def runtime_device(pci: Path | None = None) -> str:
     """`TPU` if one is attached, else `CPU`. It reads what torch_xla reads, without its start-up time."""
-    for device in pci.glob("*"):
-        vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
-        if vendor == _GOOGLE_VENDOR and model in _TPU_DEVICES:
-            return "TPU"
-    return "CPU"
+    found = any(vendor == _GOOGLE_VENDOR and model in _TPU_DEVICES for vendor, model in pci_devices("device", pci))
+    return "TPU" if found else "CPU"
 
 
 def launcher(backend: str, devices: int | None) -> list[str]:

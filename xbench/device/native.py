@@ -15,10 +15,12 @@ from xbench.config.plan import Hardware
 from xbench.config.schema import Config
 from xbench.config.switches import bf16_switch
 from xbench.device.backend import Backend, Module
+from xbench.device.joining import launched_processes
+from xbench.device.overlooked import why_no_cuda
 from xbench.device.precision import Precision
 from xbench.device.replica import Replica, releasing_replicas
 from xbench.device.summing import DdpSum, GradientSum, TreeSum
-from xbench.device.world import World, launched_processes
+from xbench.device.world import World
 from xbench.errors import UserError
 
 
@@ -63,11 +65,11 @@ def _hardware(config: Config, backend: str, name: str, devices: int | None, auto
     if switch := bf16_switch(os.environ):
         note += f" ({switch} is set, and has no effect off XLA)"
     count = devices or launched_processes()
-    return Hardware(backend, name, count, count, auto if asked == "auto" else asked, note.strip())
+    precision = auto if asked == "auto" else asked
+    return Hardware(backend, name, count, count, precision, note.strip(), on_host=backend == "cpu")
 
 
 class CpuBackend(_NativeBackend):
-    computes_on_host = True
     tensors_on_heap = True
 
     def __init__(self, config: Config) -> None:
@@ -158,8 +160,7 @@ def has_kernels(capability: tuple[int, int], built_for: Sequence[str]) -> bool:
 
 def _claim_gpu() -> torch.device:
     if not torch.cuda.is_available():
-        cause = "no GPU is visible" if torch.version.cuda else "this torch was built without CUDA"
-        raise UserError(f"device.backend=cuda, but {cause}; fix that, or ask for device.backend=cpu")
+        raise UserError(f"device.backend=cuda, but {why_no_cuda()}. Or ask for device.backend=cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if index >= count:
         raise UserError(f"process {index} has no GPU of its own: {count} are visible; use --nproc_per_node {count}")

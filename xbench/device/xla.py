@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +15,6 @@ from types import TracebackType
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -24,10 +24,13 @@ from xbench.config.plan import Hardware
 from xbench.config.schema import Config
 from xbench.config.switches import bf16_switch
 from xbench.device.backend import Backend, Module
+from xbench.device.joining import launched_processes, start_group
 from xbench.device.launch import DEVICES_VARIABLE, runtime_device
 from xbench.device.precision import Precision
 from xbench.device.summing import GradientSum
-from xbench.device.world import World, launched_processes
+from xbench.device.tracing import Tensors
+from xbench.device.world import World
+from xbench.device.xla_norms import local_norms
 from xbench.errors import UserError
 
 
@@ -44,10 +47,14 @@ class XlaBackend(Backend):
         _check_device_count(devices, xla.runtime.addressable_runtime_device_count())
         self.hardware = _hardware(config, kind, devices, xla.runtime.process_count())
         self.precision = Precision(self.hardware.precision, "xla", hardware_rounds=kind == "TPU")
-        self.computes_on_host = kind == "CPU"
         self.device = xla.device()
         self.world = self._join_hosts()
-        self._mesh = self._mesh_of(self.world.gather(xla._XLAC._xla_get_runtime_devices()))
+        # These import torch_xla, which must come after the checks above.
+        from xbench.device import xla_graphs, xla_private, xla_shards
+
+        self._shards = xla_shards.Shards(self.world.gather(xla_private.local_device_names()))
+        self.tracer = xla_graphs.XlaTracer(self._shards) if config.device.replay else None
+        self._undo.enter_context(local_norms())
         self._set_matmul_precision("highest" if self.precision.name == "fp32" else "default")
         if config.train.grad_checkpointing:
             self._undo.enter_context(patch("torch.utils.checkpoint.checkpoint", self._checkpoint))
@@ -65,7 +72,9 @@ class XlaBackend(Backend):
                 "It holds for any process count with device.backend=cpu or cuda"
             )
         count = devices or int(os.environ.get(DEVICES_VARIABLE) or os.environ.get("CPU_NUM_DEVICES") or 1)
-        return _hardware(config, os.environ.get("PJRT_DEVICE", "TPU"), count, 1)
+        if DEVICES_VARIABLE in os.environ:  # the launcher has chosen
+            return _hardware(config, os.environ.get("PJRT_DEVICE", "TPU"), count, 1)
+        return replace(_hardware(config, "TPU", count, 1), name="TPU, assumed")
 
     @classmethod
     def self_test(cls) -> str:
@@ -96,22 +105,27 @@ class XlaBackend(Backend):
         return module
 
     def send(self, *tensors: Tensor) -> Sequence[Tensor]:
-        return [self._shard(tensor) for tensor in tensors]
-
-    def _shard(self, tensor: Tensor) -> Tensor:
-        # `minibatch` says that the tensor is this host's rows of the global one. A spec only applies
-        # to tensors of its own rank, hence one for each.
-        axes = ("data", *[None] * (tensor.ndim - 1))
-        spec = self._xla.distributed.spmd.ShardingSpec(self._mesh, axes, minibatch=self.world.size > 1)
-        narrow = tensor.int() if tensor.dtype == torch.int64 else tensor  # a TPU emulates int64
-        return self._xla.core.xla_model.send_cpu_data_to_device(narrow.contiguous(), self.device, spec)[0]
+        narrow = (tensor.int() if tensor.dtype == torch.int64 else tensor for tensor in tensors)  # a TPU emulates int64
+        return [self._shards.send_rows(tensor) for tensor in narrow]
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         self.flush()
-        return super().fetch(tensors)
+        return [self._read(tensor) for tensor in tensors]
+
+    def fetch_on_main(self, tensors: Tensors) -> Tensors:
+        self.flush()  # all hosts run one program, and each holds a part of what the compiler chose to split
+        copies = {name: self._read(t) for name, t in tensors.items() if self.world.is_main or self._shards.is_split(t)}
+        return copies if self.world.is_main else {}
 
     def fetch_samples(self, tensor: Tensor) -> Tensor:
-        return super().fetch_samples(tensor).chunk(self.world.size)[self.world.rank]
+        self.flush()
+        whole = self._shards.read(tensor) if self._shards.is_split_by_rows(tensor) else self._read(tensor)
+        return whole.chunk(self.world.size)[self.world.rank]
+
+    def _read(self, tensor: Tensor) -> Tensor:
+        if self._shards.is_split(tensor):
+            return self._shards.read(tensor, self.world.gather)
+        return super().fetch([tensor])[0]
 
     def lerp(self, tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
         share = self._varying([weight])[0]
@@ -167,13 +181,8 @@ class XlaBackend(Backend):
             return World()
         owned = not dist.is_initialized()
         if owned:
-            dist.init_process_group("gloo", init_method="xla://", timeout=self.timeout)
+            start_group("gloo", self.timeout, "xla://")
         return World.connected(owned=owned)
-
-    def _mesh_of(self, devices_by_host: Sequence[Sequence[str]]) -> Any:
-        """Host by host, so that each holds one run of the batch: a v5e slice numbers a host's chips 0, 1, 4, 5."""
-        ordinals = [int(name.partition(":")[2]) for names in devices_by_host for name in names]
-        return self._xla.distributed.spmd.Mesh(np.array(ordinals), (len(ordinals),), ("data",))
 
     def _set_matmul_precision(self, level: str) -> None:
         backends = self._xla.backends
@@ -246,4 +255,5 @@ def _hardware(config: Config, kind: str, devices: int, processes: int) -> Hardwa
         name, note = "pure_bf16", f"(from {switch})"
     elif name == "auto":
         name, note = "amp_bf16" if kind == "TPU" else "fp32", "(auto)"
-    return Hardware("xla", kind if kind == "TPU" else f"XLA {kind}", devices, processes, name, note, static_shapes=True)
+    device = kind if kind == "TPU" else f"XLA {kind}"
+    return Hardware("xla", device, devices, processes, name, note, static_shapes=True, on_host=kind == "CPU")

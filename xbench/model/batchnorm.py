@@ -1,12 +1,14 @@
 """BatchNorm over fixed groups of slots, so that no device count or micro-batch changes its statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm
 
+from xbench.model.group_kernels import NormaliseGroups
 from xbench.model.masks import Samples
 
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, BatchNormAct2d)
@@ -15,6 +17,21 @@ _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, Batc
 def can_group(module: nn.Module) -> bool:
     """Subclasses have a forward of their own, which we cannot know."""
     return type(module) in _PLAIN and bool(module.track_running_stats) and module.momentum is not None
+
+
+@dataclass(frozen=True)
+class SpanningGroups:
+    """For a device that sees only its own rows, when a group's rows lie on several devices."""
+
+    size: int
+    membership: Tensor  # (this device's rows, all groups): 1 in the column of the row's group
+    sum_over_devices: Callable[[Tensor], Tensor]
+
+    def mean(self, by_row: Tensor) -> Tensor:
+        """For each row, the mean over its group. A matrix product would round to bf16 on a TPU."""
+        membership = self.membership[:, :, None].to(by_row.dtype)
+        by_group = self.sum_over_devices((membership * by_row.flatten(1)[:, None]).sum(0)) / self.size
+        return (membership * by_group).sum(1).view(by_row.shape)
 
 
 class GroupedBatchNorm(nn.Module):
@@ -49,22 +66,29 @@ class GroupedBatchNorm(nn.Module):
     def _group_by_group(self, x: Tensor) -> Tensor:
         """Eager devices have a fused kernel. With a momentum of 1 it also hands back the statistics."""
         groups = self.samples.bn_groups
-        found = self.running_mean.new_zeros(groups, 2, x.shape[1])
-        parts = [
-            batch_norm(part, mean, var, self.weight, self.bias, True, 1.0, self.eps)
-            for part, (mean, var) in zip(x.chunk(groups) if groups > 1 else [x], found, strict=True)
-        ]
-        self.statistics = found.flatten(1)
-        return torch.cat(parts) if groups > 1 else parts[0]
+        if groups == 1:
+            found = self.running_mean.new_zeros(2, x.shape[1])
+            y = batch_norm(x, found[0], found[1], self.weight, self.bias, True, 1.0, self.eps)
+        else:
+            y, found = NormaliseGroups.apply(x, self.weight, self.bias, groups, self.eps)
+        self.statistics = found.view(groups, -1)
+        return y
 
     def _all_groups_at_once(self, x: Tensor) -> Tensor:
         """A compiler fuses this, and can shard it, where slicing the batch would gather it."""
-        grouped = x.to(self.running_mean.dtype).reshape(self.samples.bn_groups, -1, *x.shape[1:])
+        spanning = self.samples.spanning
+        parts = len(spanning.membership) if spanning else self.samples.bn_groups
+        grouped = x.to(self.running_mean.dtype).reshape(parts, -1, *x.shape[1:])
         axes = (1, *range(3, grouped.ndim))
-        mean = grouped.mean(axes, keepdim=True)
+
+        def group_mean(values: Tensor) -> Tensor:
+            own = values.mean(axes, keepdim=True)
+            return spanning.mean(own) if spanning else own
+
+        mean = group_mean(grouped)
         centred = grouped - mean
-        var = (centred * centred).mean(axes, keepdim=True)
-        count = grouped.numel() // var.numel()
+        var = group_mean(centred * centred)
+        count = grouped.numel() // var.numel() * (spanning.size if spanning else 1)
         self.statistics = torch.cat([mean.flatten(1), var.flatten(1) * (count / max(1, count - 1))], 1).detach()
         y = centred * (var + self.eps).rsqrt()
         if self.weight is not None:
@@ -86,3 +110,14 @@ def update_running_statistics(layers: Sequence[GroupedBatchNorm], statistics: Te
     found = statistics.to(running[0].dtype).split([len(buffer) for buffer in running])
     torch._foreach_lerp_(running, found, [layer.momentum for layer in layers for _ in range(2)])
     torch._foreach_add_([layer.num_batches_tracked for layer in layers], 1)
+
+
+def moved_statistics(
+    layers: Sequence[GroupedBatchNorm], statistics: Tensor, value_of: Callable[[Tensor], Tensor]
+) -> dict[Tensor, Tensor]:
+    """`update_running_statistics` as a function: the next value of each buffer, given its present one."""
+    running = [(buffer, layer.momentum) for layer in layers for buffer in (layer.running_mean, layer.running_var)]
+    moved = {layer.num_batches_tracked: value_of(layer.num_batches_tracked) + 1 for layer in layers}
+    for (buffer, momentum), found in zip(running, statistics.split([len(b) for b, _ in running]), strict=True):
+        moved[buffer] = value_of(buffer).lerp(found.to(buffer.dtype), momentum)
+    return moved

@@ -40,10 +40,13 @@ class _KeyedKernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name in ("uniform_", "normal_", "erfinv_") and args[0].is_meta:
+            return args[0]
         if name in ("uniform_", "normal_"):
             return self._fill(name, *args)
         if name in _FACTORIES:
-            return self._fill(_FACTORIES[name], func(*args, **kwargs))
+            made = func(*args, **kwargs)
+            return made if made.is_meta else self._fill(_FACTORIES[name], made)
         if name == "erfinv_":
             return args[0].copy_(torch.as_tensor(special.erfinv(args[0].detach().double().numpy())))
         result = func(*args, **kwargs)

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from xbench.errors import UserError
 from xbench.model.batchnorm import GroupedBatchNorm, can_group
 from xbench.model.masks import KeyedDrop, KeyedFunctionalDropout, Samples
+from xbench.model.python_state import PythonState
 
 _PROBE_ROWS = 3  # divides few other dimensions, which tells samples from what only looks like them
 
@@ -29,15 +30,21 @@ class KeyedModel:
     unused: list[str]  # parameters that the output does not depend on
     outputs: int
     notes: list[str]
+    varies: str | None = None  # why two forward passes may differ, whatever their inputs
 
 
-def key_model(module: nn.Module, image_size: int, *, traced: bool = False) -> KeyedModel:
-    """Change `module`, which is on the CPU, in place. Its state dict stays as it was."""
+def key_model(module: nn.Module, image_size: int, *, traced: bool = False, watch_python: bool = False) -> KeyedModel:
+    """Change `module`, which is on the CPU, in place. Its state dict stays as it was.
+
+    Every backend makes this one trial pass, so `watch_python` costs a model that counts its calls no further one.
+    """
     samples = Samples(counting=True)
     _swap(module, samples, traced, {})
     functional = KeyedFunctionalDropout(samples)
     samples.begin(torch.zeros(_PROBE_ROWS, 1, dtype=torch.int32), None)
-    outputs, draws = _probe(module.train(), functional, image_size)
+    module.train()
+    before = PythonState.of(module) if watch_python else None
+    outputs, draws = _probe(module, functional, image_size)
     samples.assign_columns()
 
     notes = []
@@ -54,7 +61,10 @@ def key_model(module: nn.Module, image_size: int, *, traced: bool = False) -> Ke
     reached = _leaves(outputs)
     unused = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in reached]
     context = functional if functional.place.calls else nullcontext()
-    return KeyedModel(module, samples, context, batch_norms, unused, outputs[0].shape[1], notes)
+    varies = "the model draws random numbers that xbench does not key" if draws else None
+    if before and not varies:
+        varies = before.describe_change(PythonState.of(module))
+    return KeyedModel(module, samples, context, batch_norms, unused, outputs[0].shape[1], notes, varies)
 
 
 def _swap(parent: nn.Module, samples: Samples, traced: bool, done: dict[nn.Module, nn.Module]) -> None:

@@ -6,7 +6,7 @@ is exact on the CPU, CUDA and XLA.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xbench import keyed
+
+if TYPE_CHECKING:
+    from xbench.model.batchnorm import SpanningGroups
 
 _KEY_BITS = 31
 
@@ -33,6 +36,7 @@ class Samples:
 
     keys: Tensor = field(default_factory=lambda: torch.zeros(0, 1, dtype=torch.int32))
     bn_groups: int = 1
+    spanning: "SpanningGroups | None" = None
     places: list[Place] = field(default_factory=list)
     counting: bool = False  # in the first forward pass, which finds out how often each place is called
 
@@ -51,8 +55,8 @@ class Samples:
         words = keyed.bits(seed, "masks", step, slots, max(1, sum(place.calls for place in self.places)))
         return torch.from_numpy((words >> np.uint64(64 - _KEY_BITS)).astype(np.int32))
 
-    def begin(self, keys: Tensor, bn_group: int | None) -> None:
-        self.keys, self.bn_groups = keys, len(keys) // (bn_group or len(keys))
+    def begin(self, keys: Tensor, bn_group: int | None, spanning: "SpanningGroups | None" = None) -> None:
+        self.keys, self.bn_groups, self.spanning = keys, len(keys) // (bn_group or len(keys)), spanning
         for place in self.places:
             place.cursor = 0
 
@@ -92,7 +96,9 @@ def _fold(x: Tensor, bits: int) -> Tensor:
 
 def _expand(keys: Tensor, count: int) -> Tensor:
     """`count` words from each key: a Weyl sequence through MurmurHash3's finaliser, wrapping in int32."""
-    x = keys[:, None] + torch.arange(count, dtype=torch.int32, device=keys.device) * -1640531527
+    # This is `key + index * -1640531527`, since the two factors multiply to 1. Inductor would fold the
+    # constant into its index arithmetic, where the products do not wrap and Triton refuses them.
+    x = (keys[:, None] * 340573321 + torch.arange(count, dtype=torch.int32, device=keys.device)) * -1640531527
     x = _fold(x, 16) * -2048144789
     x = _fold(x, 13) * -1028477387
     return _fold(x, 16) & (2**_KEY_BITS - 1)

@@ -37,12 +37,14 @@ def assess(config: Config, *, per_class: Path | None = None, predictions: Path |
         if path.is_dir() or not path.parent.is_dir():
             raise UserError(f"cannot write {path}: give a file name in a folder that exists")
     with open_backend(config) as backend:
+        for warning in backend.hardware.warnings if backend.world.is_main else ():
+            print(f"warning: {warning}", file=sys.stderr)
         found = split_classes(config.data, "val")
         trained = load_trained(config)
         source = _open(config, trained, found)
         rows = (config.train.micro_batch or _DEFAULT_BATCH) * backend.hardware.devices // backend.world.size
-        with Evaluator(config, source, rows, backend) as evaluator:
-            (scores,) = evaluator([backend.place(trained.module)])
+        evaluator = Evaluator(config, source, rows, backend, replay=backend.tracer is not None)
+        (scores,) = evaluator([backend.place(trained.module)])
     hardware, is_main = backend.hardware, backend.world.is_main
     if is_main:
         for message in evaluator.unreadable:

@@ -1,9 +1,12 @@
 """The exponential moving average of a model's weights and buffers."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from xbench.device import Backend
+from xbench.device.tracing import Tensors
+from xbench.train.state import EMA, MODEL, module_tensors
+from xbench.train.tensor_list import TensorList
 
 
 def ema_decay_at(step: int, decay: float, warmup: bool) -> float:
@@ -16,15 +19,27 @@ class Ema:
         """`module` starts as a copy of `model`, on the same device."""
         self.module = module.eval().requires_grad_(False)
         self._decay, self._warmup, self._backend = decay, warmup, backend
-        pairs = zip(module.state_dict(keep_vars=True).values(), model.state_dict(keep_vars=True).values(), strict=True)
-        once = {id(average): (average, current) for average, current in pairs}.values()  # tied weights repeat
-        self._floats = [pair for pair in once if pair[0].is_floating_point()]
-        self._counters = [pair for pair in once if not pair[0].is_floating_point()]
+        self._averages, self._currents = module_tensors(module), module_tensors(model)
+        stored = set(module.state_dict(keep_vars=True).values())
+        names = [name for name, average in self._averages.items() if average in stored]
+        self._floats = [name for name in names if self._averages[name].is_floating_point()]
+        self._counters = [name for name in names if not self._averages[name].is_floating_point()]
+
+    def share(self, step: int) -> float:
+        """How far this step moves the average towards the weights."""
+        return 1 - ema_decay_at(step, self._decay, self._warmup)
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        averages, currents = zip(*self._floats, strict=True)
-        self._backend.lerp(averages, currents, 1 - ema_decay_at(step, self._decay, self._warmup))
+        self._backend.lerp(*self._pairs(self._floats), self.share(step))
         if self._counters:
-            averages, currents = zip(*self._counters, strict=True)
-            torch._foreach_copy_(averages, currents)
+            torch._foreach_copy_(*self._pairs(self._counters))
+
+    def updated(self, state: Tensors, share: Tensor | float) -> Tensors:
+        """`update` as a function: the EMA's entries of the next state."""
+        averages, currents = (TensorList(state[prefix + name] for name in self._floats) for prefix in (EMA, MODEL))
+        moved = zip(self._floats, averages.towards(currents, share), strict=True)
+        return {EMA + name: value for name, value in moved} | {EMA + n: state[MODEL + n] for n in self._counters}
+
+    def _pairs(self, names: list[str]) -> tuple[list[Tensor], list[Tensor]]:
+        return [self._averages[name] for name in names], [self._currents[name] for name in names]

@@ -1,11 +1,10 @@
 """Evaluation in which every image counts exactly once, whatever the layout."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +15,13 @@ from xbench.config.batching import share
 from xbench.config.schema import Config
 from xbench.data import EvalLoader, Source
 from xbench.device import Backend
+from xbench.device.tracing import NotReplayable
 from xbench.errors import UserError
+from xbench.train.forward import Forward, eval_mode
 from xbench.train.step import pad_rows
 from xbench.train.task import Normalise
+
+_Logits = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,19 +48,6 @@ def describe_scores(line: dict[str, Any]) -> str:
     return text + (f"  (EMA top-1 {line['ema_top1']:.2f})" if "ema_top1" in line else "")
 
 
-@contextmanager
-def eval_mode(*models: nn.Module) -> Iterator[None]:
-    """Afterwards each layer is back in its own mode, which `train()` would not do for a frozen one."""
-    modes = {module: module.training for model in models for module in model.modules()}
-    for model in models:
-        model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
 def _score(logits: Tensor, labels: Tensor) -> Tensor:
     """On the host and in float64: devices break ties differently, and bf16 cannot count."""
     log_p = logits.double().log_softmax(1)
@@ -70,26 +60,24 @@ def _score(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class Evaluator:
-    """Keeps its loader between evaluations. Use it in a `with`."""
-
-    def __init__(self, config: Config, source: Source, rows: int, backend: Backend) -> None:
+    def __init__(self, config: Config, source: Source, rows: int, backend: Backend, *, replay: bool) -> None:
         """`rows` is the most images that one process puts through the model at once."""
         world, local = backend.world, backend.hardware.devices // backend.world.size
         largest_share = math.ceil(len(source) / world.size)
         self._rows = math.ceil(min(rows, largest_share) / local) * local
         self._batches = math.ceil(largest_share / self._rows)
-        self._backend, self._normalise = backend, Normalise(config.data, backend)
+        self._backend, self._normalise, self._replay = backend, Normalise(config.data, backend), replay
         self._blank = torch.zeros(0, config.data.eval_size or 0, config.data.eval_size or 0, 3, dtype=torch.uint8)
         indices = share(len(source), world.size, world.rank)
         self._loader = EvalLoader(
-            config, source, indices, self._rows, workers=backend.loader_workers(), pin_memory=backend.pin_memory
+            config, source, indices, self._rows, workers=backend.hardware.workers, pin_memory=backend.pin_memory
         )
         self.unreadable: list[str] = []
 
     def __call__(self, models: Sequence[nn.Module]) -> list[Scores]:
         """Score several models on one reading of the images. Each is left in the mode it was in."""
-        with eval_mode(*models):
-            own, unreadable = self._own_share(models)
+        with self._loader, eval_mode(*models):  # between evaluations, its workers would only hold memory
+            own, unreadable = self._own_share([self._forward(model) for model in models])
         shares, messages = zip(*self._backend.world.gather((own.numpy(), unreadable)), strict=True)
         self.unreadable = [message for part in messages for message in part]
         return [
@@ -97,31 +85,27 @@ class Evaluator:
             for labels, predictions, confidences, ranks, losses in np.concatenate(shares, 1).transpose(0, 2, 1)
         ]
 
-    def _own_share(self, models: Sequence[nn.Module]) -> tuple[Tensor, list[str]]:
+    def _forward(self, model: nn.Module) -> _Logits:
+        """Each evaluation traces afresh, since the model's Python may have changed since the last."""
+        forward = Forward(model, self._normalise, self._backend)
+        if self._replay:
+            with suppress(NotReplayable):
+                return forward.replayed(self._send(self._blank))
+        return forward
+
+    def _own_share(self, forwards: Sequence[_Logits]) -> tuple[Tensor, list[str]]:
         scores, unreadable = [], list[str]()
         for batch in self._loader:
-            scores.append(torch.stack([_score(self._logits(model, batch.images), batch.labels) for model in models]))
+            scores.append(torch.stack([_score(own, batch.labels) for own in self._logits(forwards, batch.images)]))
             unreadable += batch.unreadable
         if self._backend.hardware.static_shapes:  # all hosts run one program, even one that is out of images
             for _ in range(self._batches - len(scores)):
-                for model in models:
-                    self._logits(model, self._blank)
-        return torch.cat([torch.empty(len(models), 0, 5, dtype=torch.float64), *scores], 1), unreadable
+                self._logits(forwards, self._blank)
+        return torch.cat([torch.empty(len(forwards), 0, 5, dtype=torch.float64), *scores], 1), unreadable
 
-    @torch.no_grad()
-    def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
-        backend = self._backend
-        (sent,) = backend.send(pad_rows(images, self._rows if backend.hardware.static_shapes else None))
-        x = self._normalise(sent)
-        with backend.precision.arithmetic(), backend.precision.autocast():
-            output = model(x)
-        logits = output if isinstance(output, Tensor) else output[0]
-        del x, output  # XLA would compute and keep whatever is still referenced
-        return backend.fetch_samples(logits)[: len(images)]
+    def _logits(self, forwards: Sequence[_Logits], images: Tensor) -> list[Tensor]:
+        sent = self._send(images)
+        return [self._backend.fetch_samples(forward(sent))[: len(images)] for forward in forwards]
 
-    def __enter__(self) -> Self:
-        self._loader.__enter__()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, tb: TracebackType | None) -> None:
-        self._loader.__exit__(kind, error, tb)
+    def _send(self, images: Tensor) -> Tensor:
+        return self._backend.send(pad_rows(images, self._rows if self._backend.hardware.static_shapes else None))[0]

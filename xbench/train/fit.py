@@ -70,8 +70,9 @@ def fit(
                 "own_model": own_model_name(own),
                 "data": splits.describe(),
             }
-            display.say(f"{plan}\n{'run':<10} {found.dir}")
-            result = _train_leg(make_step(plan, keyed, splits, backend), splits, found, facts, display)
+            step = make_step(plan, keyed, splits, backend)
+            display.say(f"{step.plan}\n{'run':<10} {found.dir}")
+            result = _train_leg(step, splits, found, facts, display)
         if isinstance(model, nn.Module):
             model.load_state_dict(world.from_main(lambda: Run.open(found.dir).weights()))
         return result
@@ -93,15 +94,15 @@ def _train_leg(step: TrainStep, splits: Splits, found: Claim, facts: dict[str, A
         _announce_resume(found, plan.hardware.precision, display)
 
     writer = RunWriter(found, plan, facts, backend.details()) if backend.world.is_main else None
-    slots, workers, pinned = plan.layout.slots(backend.world.rank), backend.loader_workers(), backend.pin_memory
+    slots, workers, pinned = plan.layout.slots(backend.world.rank), backend.hardware.workers, backend.pin_memory
     status = "failed"
     with ExitStack() as until_saved:
         try:
             with (
                 TrainLoader(config, splits.train, steps, slots, workers=workers, pin_memory=pinned) as batches,
-                Evaluator(config, splits.val, plan.layout.rows, backend) as evaluator,
                 display.steps(steps),
             ):
+                evaluator = Evaluator(config, splits.val, plan.layout.rows, backend, replay=plan.replay is not None)
                 journal = Journal(plan, backend, writer, display)
                 loop = Loop(step, Schedule(config, plan.steps_per_epoch), evaluator, journal, writer, display)
                 if found.checkpoint:

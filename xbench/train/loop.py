@@ -1,10 +1,12 @@
 """The training loop: when to log, evaluate, save and stop."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor
 
 from xbench.data import Batch
 from xbench.errors import RunError, UserError
@@ -34,13 +36,16 @@ class Loop:
     def run(self, batches: Iterable[Batch], last_step: int, request: StopRequest) -> bool:
         """Train up to `last_step`. Returns whether a signal stopped it earlier."""
         config, world = self.step.config, self.step.backend.world
+        vote: Callable[[], list[int]] | None = None
         with ExitStack() as trace:
             for batch in self.journal.timed(batches):
                 done, lr = batch.step + 1, self.schedule(batch.step)
                 self._profile(done, trace)
                 self.journal.add(batch, lr, self.step(batch, lr))
 
-                stop, overdue = world.largest(request.signal, self._overdue())
+                if world.size == 1:
+                    vote = world.vote(request.signal, self._overdue())
+                stop, overdue = vote() if vote else (0, 0)
                 leave = bool(stop) and done < last_step
                 evaluate = self._evaluates_at(done) and not leave  # a launcher does not wait long after its signal
                 save = bool(stop or overdue) or done == last_step or _every(config.run.checkpoint_steps, done)
@@ -58,6 +63,8 @@ class Loop:
                     )
                 if leave:
                     return True
+                if done < last_step:  # counted during the next step, so that no process waits for another here
+                    vote = world.vote(request.signal, self._overdue())
         return False
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -97,10 +104,7 @@ class Loop:
 
     def _save(self, done: int) -> None:
         tensors, state = self.step.snapshot()
-        # A step's loss is computed before its update, so the log cannot vouch for the weights after it.
-        for name, tensor in tensors.items():
-            if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
-                raise RunError(f"{name} is not finite after step {done}, so it was not saved. Try a lower optim.lr")
+        self.step.backend.world.from_main(lambda: _check_finite(tensors, done))
         state |= {"best": self.best, "last_eval": self.last_eval, "unreadable": list(self.journal.unreadable)}
         if self.writer:
             self.writer.save(Checkpoint(done, tensors, state), self.best["step"] if self.best else None)
@@ -114,6 +118,13 @@ class Loop:
             trace.enter_context(self.step.backend.profile(folder))
         elif step == last + 1:
             trace.close()
+
+
+def _check_finite(tensors: dict[str, Tensor], done: int) -> None:
+    """A step's loss is computed before its update, so the log cannot vouch for the weights after it."""
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
+            raise RunError(f"{name} is not finite after step {done}, so it was not saved. Try a lower optim.lr")
 
 
 def _every(period: int | None, step: int) -> bool:

@@ -14,7 +14,7 @@ from xbench.config.schema import Config
 from xbench.errors import UserError, did_you_mean
 
 # How a step is computed, not what it computes: these follow the backend of the leg that loads.
-_EXECUTION_OPTIONS = ("params", "fused", "foreach", "capturable", "differentiable")
+EXECUTION_OPTIONS = ("params", "fused", "foreach", "capturable", "differentiable")
 
 
 def build_optimizer(config: Config, model: nn.Module, *, fused: bool = False) -> Optimizer:
@@ -81,7 +81,7 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> tuple[dict[str, T
 
     state = {names.get(key, key): value for key, value in optimizer.state.items()}
     groups = {
-        names[group["params"][0]]: {key: value for key, value in group.items() if key not in _EXECUTION_OPTIONS}
+        names[group["params"][0]]: {key: value for key, value in group.items() if key not in EXECUTION_OPTIONS}
         for group in optimizer.param_groups
     }
     return tensors, {"state": encode(state, "optimizer"), "groups": encode(groups, "optimizer/groups")}

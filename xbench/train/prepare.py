@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from xbench.model.trained import load_teacher
 from xbench.record.identity import differences, identity
 from xbench.record.tensors import digest
 from xbench.record.trackers import check_trackers
-from xbench.train.evaluate import eval_mode
+from xbench.train.forward import eval_mode
 from xbench.train.optimizer import build_optimizer, optimizer_class
 from xbench.train.schedule import Schedule
 from xbench.train.step import TrainStep
@@ -83,7 +83,7 @@ def plan_run(
     if config.distill.kind != "none" and hasattr(built.module, "set_distilled_training"):
         built.module.set_distilled_training(True)  # type: ignore[operator]
     traced = hardware.static_shapes or config.device.compile
-    model = key_model(built.module, config.data.image_size or 0, traced=traced)
+    model = key_model(built.module, config.data.image_size or 0, traced=traced, watch_python=hardware.static_shapes)
     if config.data.eval_size != config.data.image_size:
         _check_eval_size(model.module, config.data.eval_size or 0)
     if train and model.outputs < len(train.classes):
@@ -97,7 +97,11 @@ def plan_run(
     images, classes = (len(train), len(train.classes)) if train else (None, None)
     notes = (*built.notes, *model.notes, *_cautions(config, hardware, images))
     parameters = sum(parameter.numel() for parameter in model.module.parameters())
-    return Plan(config, hardware, layout, parameters, group, images, classes, notes), model
+    plan = Plan(config, hardware, layout, parameters, group, images, classes, notes)
+    if hardware.static_shapes:
+        reason = model.varies if config.device.replay else "device.replay=false"
+        plan = replace(plan, why_not_replayed=reason)
+    return plan, model
 
 
 def dry_run(config: Config, devices: int | None = None) -> Plan:
@@ -105,7 +109,12 @@ def dry_run(config: Config, devices: int | None = None) -> Plan:
     config, root = checked(config), config.data.root
     at_hand = root == "demo" or (root is not None and Path(root).expanduser().is_dir())
     train = open_split(config.data, "train") if at_hand else None
-    plan, model = plan_run(config, preview(config, devices), train, load=False)
+    hardware = preview(config, devices)
+    try:
+        with torch.device("meta"):  # shapes alone
+            plan, model = plan_run(config, hardware, train, load=False)
+    except (UserError, RuntimeError, TypeError):  # some models read values as they are built or run
+        plan, model = plan_run(config, hardware, train, load=False)
     build_optimizer(config, model.module)
     return plan
 

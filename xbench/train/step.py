@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,18 +12,25 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from xbench.config.plan import Plan
 from xbench.data import Batch
 from xbench.device import Backend
+from xbench.device.tracing import NotReplayable
 from xbench.errors import UserError
-from xbench.model.batchnorm import update_running_statistics, weighted_statistics
+from xbench.model.batchnorm import update_running_statistics
 from xbench.model.keying import KeyedModel
 from xbench.record.checkpoints import Checkpoint
 from xbench.record.tensors import under
 from xbench.train.ema import Ema
+from xbench.train.forward import Forward, eval_mode
 from xbench.train.optimizer import build_optimizer, load_optimizer_state, optimizer_state, set_lr
+from xbench.train.replay import ReplayedStep
+from xbench.train.rules import written_rule
+from xbench.train.skipping import SkippingUpdate
+from xbench.train.state import EMA, MODEL
 from xbench.train.task import Inputs, Task, Teacher
+from xbench.train.traced_rule import TracedRule
 
 
 class TrainStep:
-    """Owns everything that a step changes."""
+    """Owns everything that a step changes. It replays the step where the backend can, and else updates in place."""
 
     def __init__(self, plan: Plan, model: KeyedModel, teacher: Teacher | None, backend: Backend) -> None:
         config, decay = plan.config, plan.scaled.ema_decay
@@ -34,18 +42,56 @@ class TrainStep:
         self.scaler = backend.precision.loss_scaler()
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         unused = [self.model.get_parameter(name) for name in model.unused]
-        self.sum = backend.gradient_sum(Task(config, model, teacher, backend), plan.layout, unused)
+        self.task = Task(plan, model, teacher, backend)
+        self.sum = backend.gradient_sum(self.task, plan.layout, unused)
         self._spent_gradients: list[Tensor | None] = []
+        self._replayed: ReplayedStep | None = None
+        self._skipping: SkippingUpdate | None = None
+        if backend.tracer and not plan.why_not_replayed:
+            self._try_replay()
+        if self.scaler.is_enabled() and not self.optimizer.defaults.get("fused"):
+            if rule := written_rule(self.optimizer, self.model):
+                self._skipping = SkippingUpdate(rule, self.model, backend.device)
+            else:
+                self._note(
+                    f"under amp_fp16, {config.optim.name} waits for the device in each step, to spot an overflow"
+                )
+
+    def _try_replay(self) -> None:
+        rule = written_rule(self.optimizer, self.model)
+        rule = rule or TracedRule(self.optimizer, self.model, build_optimizer(self.config, self.model))
+        try:
+            self._replayed = ReplayedStep(self.plan, self.task, rule, self.ema, self.backend, self._blank_pass())
+        except NotReplayable as reason:
+            self.plan = replace(self.plan, why_not_replayed=str(reason))
+            return
+        self.plan = replace(self.plan, replay=self._replayed.describe())
+        size = self.config.data.eval_size or 0
+        (blank,) = self.backend.send(torch.zeros(self.plan.layout.rows, size, size, 3, dtype=torch.uint8))
+        try:
+            with eval_mode(self.model):
+                Forward(self.model, self.task.normalise, self.backend).replayed(blank)
+        except NotReplayable as reason:
+            self._note(f"evaluation is traced anew for each batch, which is slower, since {reason}")
+
+    def _note(self, text: str) -> None:
+        self.plan = replace(self.plan, notes=(*self.plan.notes, text))
 
     def __call__(self, batch: Batch, lr: float) -> Tensor:
         """Returns the loss and the gradient norm, still on the device."""
+        set_lr(self.optimizer, lr)
+        if self._replayed:
+            return self._replayed((inputs for inputs, _ in self._passes(batch)), batch.step + 1)
         totals = self.gradients(batch)
         self.scaler.unscale_(self.optimizer)
         norm = get_total_norm([parameter.grad for parameter in self.parameters if parameter.grad is not None])
         if self.config.optim.clip_norm:
             clip_grads_with_norm_(self.parameters, self.config.optim.clip_norm, norm)
-        set_lr(self.optimizer, lr)
-        self.backend.step_optimizer(self.optimizer, self.scaler)
+        if self._skipping:
+            self._skipping(norm.isfinite())
+            self.scaler.update()
+        else:
+            self.backend.step_optimizer(self.optimizer, self.scaler)
         if self.backend.tensors_on_heap:
             # Held through the next forward pass: on an empty heap glibc returns its pages, which then fault in again.
             self._spent_gradients = [parameter.grad for parameter in self.parameters]
@@ -65,15 +111,12 @@ class TrainStep:
             self.gradients(batch)
             self.optimizer.zero_grad()
         for inputs, last in self._passes(batch):
-            self.keyed.samples.begin(inputs.keys, self.plan.bn_group)
+            self.task.begin(inputs)
             with self.sum.one_pass(last), self.backend.precision.arithmetic():
                 loss = self.sum.module(inputs)
                 self._spent_gradients.clear()
                 self.scaler.scale(loss * self.sum.loss_factor).backward()
-            totals = [loss.detach()[None]]
-            if self.keyed.batch_norms:
-                totals.append(weighted_statistics(self.keyed.batch_norms, inputs.weights))
-            self.sum.add(torch.cat(totals))
+            self.sum.add(self.task.totals(loss, inputs))
             if not last:
                 self.backend.flush()
         return self.sum.finish()
@@ -88,25 +131,36 @@ class TrainStep:
             rows = (pad_rows(t[own.start - slots.start : own.stop - slots.start], layout.padded_rows) for t in whole)
             yield Inputs(*self.backend.send(*rows)), number == len(passes)
 
+    def _blank_pass(self) -> Inputs:
+        rows, size = len(self.plan.layout.slots(self.backend.world.rank)), self.config.data.image_size or 0
+        images, labels = torch.zeros(rows, size, size, 3, dtype=torch.uint8), torch.zeros(rows, dtype=torch.int64)
+        inputs, _ = next(self._passes(Batch(0, images, labels, labels, torch.ones(rows), 0, ())))
+        return inputs
+
     def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """CPU copies of all tensors, and the rest of the state as JSON."""
+        """CPU copies of all tensors, on rank 0 alone, and the rest of the state as JSON. All ranks must call it."""
+        if self._replayed:
+            self._replayed.confirm()
+        if counter := self._replayed or self._skipping:
+            counter.store_count()
         tensors, optimizer = optimizer_state(self.optimizer, self.model)
-        tensors |= self.model.state_dict(prefix="model/")
-        tensors |= self.ema.module.state_dict(prefix="ema/") if self.ema else {}
-        copies = dict(zip(tensors, self.backend.fetch(list(tensors.values())), strict=True))
-        return copies, {"optimizer": optimizer, "loss_scale": self.scaler.state_dict()}
+        tensors |= self.model.state_dict(prefix=MODEL)
+        tensors |= self.ema.module.state_dict(prefix=EMA) if self.ema else {}
+        return self.backend.fetch_on_main(tensors), {"optimizer": optimizer, "loss_scale": self.scaler.state_dict()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         try:
-            self.model.load_state_dict(under("model/", checkpoint.tensors))
+            self.model.load_state_dict(under(MODEL, checkpoint.tensors))
         except RuntimeError as error:
             raise UserError(f"run.dir holds another model's checkpoint: {error}") from error
         if self.ema:
-            self.ema.module.load_state_dict(under("ema/", checkpoint.tensors))
+            self.ema.module.load_state_dict(under(EMA, checkpoint.tensors))
         load_optimizer_state(self.optimizer, self.model, checkpoint.tensors, checkpoint.state["optimizer"])
         if checkpoint.state["loss_scale"]:
             self.scaler.load_state_dict(checkpoint.state["loss_scale"])
         self.backend.flush()
+        if counter := self._replayed or self._skipping:
+            counter.reload()
 
 
 def pad_rows(tensor: Tensor, rows: int | None) -> Tensor:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from xbench.config.schema import Config, DataConfig
+from xbench.config.plan import Plan
+from xbench.config.schema import DataConfig
 from xbench.device import Backend
 from xbench.errors import UserError
+from xbench.model.batchnorm import SpanningGroups, weighted_statistics
 from xbench.model.keying import KeyedModel
 from xbench.model.trained import Trained
 from xbench.train.losses import distillation_loss, label_loss, mixed_targets
@@ -57,11 +59,21 @@ class Teacher:
 
 
 class Task(nn.Module):
-    def __init__(self, config: Config, model: KeyedModel, teacher: Teacher | None, backend: Backend) -> None:
+    def __init__(self, plan: Plan, model: KeyedModel, teacher: Teacher | None, backend: Backend) -> None:
         super().__init__()
         self.model, self.functional = model.module, model.functional
-        self.config, self.teacher = config, teacher
-        self.normalise, self.precision = Normalise(config.data, backend), backend.precision
+        self.samples, self.batch_norms, self.bn_group = model.samples, model.batch_norms, plan.bn_group
+        self.config, self.teacher = plan.config, teacher
+        self.normalise, self.precision = Normalise(plan.config.data, backend), backend.precision
+
+    def begin(self, inputs: Inputs, groups: SpanningGroups | None = None) -> None:
+        """Tell the keyed layers of the next pass."""
+        self.samples.begin(inputs.keys, self.bn_group, groups)
+
+    def totals(self, loss: Tensor, inputs: Inputs) -> Tensor:
+        """After a pass: its share of the step's loss, then of the BatchNorm statistics."""
+        statistics = [weighted_statistics(self.batch_norms, inputs.weights)] if self.batch_norms else []
+        return torch.cat([loss.detach()[None], *statistics])
 
     def forward(self, inputs: Inputs) -> Tensor:
         """This pass's share of the global batch's mean loss."""

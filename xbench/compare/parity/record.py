@@ -46,7 +46,7 @@ def record(config: Config, steps: int) -> Recording:
         step, schedule = make_step(plan, model, splits, backend), Schedule(config, plan.steps_per_epoch)
         step.scaler = backend.precision.loss_scaler(_SAFE_LOSS_SCALE)
         wanted, slots, lines = range(min(steps, plan.total_steps)), plan.layout.slots(backend.world.rank), []
-        with TrainLoader(config, splits.train, wanted, slots, workers=backend.loader_workers()) as batches:
+        with TrainLoader(config, splits.train, wanted, slots, workers=backend.hardware.workers) as batches:
             for batch in batches:
                 if batch.step == 0:
                     outputs, gradients, one_flip = capture(step, batch)
@@ -59,7 +59,7 @@ def record(config: Config, steps: int) -> Recording:
                 lines.append(step_line(batch.step + 1, lr, loss, norm, backend.world.gather(batch.hash)))
         facts = {
             "config": flatten(config),
-            "leg": {**describe_environment(), "device": backend.details(), "plan": plan.summary()},
+            "leg": {**describe_environment(), "device": backend.details(), "plan": step.plan.summary()},
             "data": splits.describe(),
             "initial_weights": initial_weights,
             "steps": lines,

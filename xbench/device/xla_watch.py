@@ -1,0 +1,67 @@
+"""Noticing, while XLA traces, what the host does that a replay would leave out."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_xla.debug.metrics as metrics
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from xbench.device.tracing import NotReplayable
+
+_PLUMBING = (Path(torch.__file__).parent, Path(__file__).parent)
+
+
+class _HostWork(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = func.overloadpacket.__name__
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self._refuse(f"{_caller()} draws random numbers that xbench does not key ({name})")
+        result = func(*args, **(kwargs or {}))
+        if any(map(_on_xla, tree_leaves((args, kwargs)))) and any(map(_on_host, tree_leaves(result))):
+            self._refuse(f"{_caller()} reads a tensor's value")
+        return result
+
+    def _refuse(self, reason: str) -> None:
+        self.found.append(reason)  # the traced code may catch the exception
+        raise NotReplayable(reason)
+
+
+def _on_xla(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.device.type == "xla"
+
+
+def _on_host(value: Any) -> bool:
+    return isinstance(value, int | float | complex) or (isinstance(value, Tensor) and value.device.type == "cpu")
+
+
+def _caller() -> str:
+    frames = reversed(traceback.extract_stack())
+    frame = next(f for f in frames if not any(map(Path(f.filename).is_relative_to, _PLUMBING)))
+    return f"{Path(frame.filename).name}, line {frame.lineno},"
+
+
+def _fallbacks() -> dict[str, int]:
+    """How often torch_xla has handed each operation to the CPU."""
+    return {name: metrics.counter_value(name) for name in metrics.executed_fallback_ops()}
+
+
+@contextmanager
+def refusing_host_work() -> Iterator[None]:
+    """Raise NotReplayable if the code inside reads a value, draws random numbers or falls back to the CPU."""
+    before, watch = _fallbacks(), _HostWork()
+    with watch:
+        yield
+    if watch.found:
+        raise NotReplayable(watch.found[0])
+    if on_cpu := [name for name, count in _fallbacks().items() if count != before.get(name)]:
+        raise NotReplayable(f"torch_xla computes {', '.join(on_cpu)} on the host")

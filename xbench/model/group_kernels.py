@@ -1,0 +1,58 @@
+"""BatchNorm over several runs of rows with an eager device's kernels, and no copy of the activations.
+
+Autograd would split the batch and join the results, and do the same to their gradients.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+
+class NormaliseGroups(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The output; and for each group, its means and then its unbiased variances."""
+        wide = torch.promote_types(x.dtype, torch.float32)
+        scale, shift = (None if tensor is None else tensor.to(wide) for tensor in (weight, bias))
+        y = torch.empty_like(x)
+        found, saved = (x.new_zeros(groups, 2, x.shape[1], dtype=wide) for _ in range(2))
+        for rows, out, (mean, var), (centre, spread) in zip(
+            x.chunk(groups), y.chunk(groups), found, saved, strict=True
+        ):
+            torch.native_batch_norm(rows, scale, shift, mean, var, True, 1.0, eps, out=(out, centre, spread))
+        context.save_for_backward(x, scale, saved)
+        context.eps = eps
+        context.mark_non_differentiable(found)
+        return y, found
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        # The kernel cannot write into a slice, so it does only the sums.
+        x, scale, saved = context.saved_tensors
+        groups, (mean, inverse_deviation) = len(saved), saved.unbind(1)
+        any_scale = torch.ones_like(mean[0]) if scale is None else scale
+        sums = [
+            torch.ops.aten.native_batch_norm_backward(
+                own, rows, any_scale, None, None, *statistics, True, context.eps, [False, True, True]
+            )[1:]
+            for own, rows, statistics in zip(gradient.chunk(groups), x.chunk(groups), saved, strict=True)
+        ]
+        of_scale, of_shift = (torch.stack(parts) for parts in zip(*sums, strict=True))
+
+        count = x.numel() // mean.numel()
+        per_gradient = any_scale * inverse_deviation
+        per_x = per_gradient * inverse_deviation * of_scale / -count
+        constant = per_gradient * of_shift / -count - per_x * mean
+
+        shape = (groups, 1, -1, *[1] * (x.ndim - 2))
+        of_x = torch.empty_like(x)
+        result, x, gradient = (tensor.unflatten(0, (groups, -1)) for tensor in (of_x, x, gradient))
+        torch.addcmul(constant.view(shape), x, per_x.view(shape), out=result)
+        result.addcmul_(gradient, per_gradient.view(shape))
+        _, for_scale, for_shift, *_ = context.needs_input_grad
+        return of_x, of_scale.sum(0) if for_scale else None, of_shift.sum(0) if for_shift else None, None, None

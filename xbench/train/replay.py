@@ -1,0 +1,184 @@
+"""Training on graphs that are traced once, and finding out by trying whether a run can."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from xbench.config.plan import Plan
+from xbench.device import Backend
+from xbench.device.tracing import Graph, NotReplayable, Tensors
+from xbench.errors import RunError
+from xbench.model.batchnorm import SpanningGroups
+from xbench.model.python_state import PythonState
+from xbench.train.ema import Ema
+from xbench.train.rules import Rule
+from xbench.train.state import EMA, MODEL, OPTIMIZER, module_tensors, slot_name, split_slot_name
+from xbench.train.step_function import Scalars, StepFunction
+from xbench.train.task import Inputs, Task
+
+_SUM = "sum/"  # entries of the state that add up a step's passes, and are zero between steps
+
+
+@contextmanager
+def refusing_python_changes(*modules: nn.Module) -> Iterator[None]:
+    """Raise NotReplayable if the code inside changes anything that the modules can see in Python."""
+    before = [PythonState.of(module) for module in modules]
+    yield
+    for module, earlier in zip(modules, before, strict=True):
+        if change := earlier.describe_change(PythonState.of(module)):
+            raise NotReplayable(change)
+
+
+class ReplayedStep:
+    """Runs a `StepFunction`, and leaves each new state in the model, the optimiser and the EMA.
+
+    One pass is one graph. Several are a graph that adds a pass to the sums, and one that updates.
+    """
+
+    def __init__(self, plan: Plan, task: Task, rule: Rule, ema: Ema | None, backend: Backend, blank: Inputs) -> None:
+        """Raises NotReplayable. Nothing is compiled or run yet. `blank` is a pass with the shapes of all others."""
+        assert backend.tracer
+        self._plan, self._task, self._rule, self._ema, self._backend = plan, task, rule, ema, backend
+        self._tracer, self._blank = backend.tracer, blank
+        self._function = StepFunction(task, rule, ema, plan.config.optim.clip_norm)
+        self._sums: Tensors = {}
+        self._sums_by_device = False
+        self._membership: list[Tensor] = []
+        self._new_slots: Tensors = {}  # meta tensors for what the optimiser creates in its first step
+        self.reload()
+        with refusing_python_changes(task.model, *([task.teacher.module] if task.teacher else [])):
+            self._each_pass, self._last = self._try()
+        self.reload()
+
+    def describe(self) -> str:
+        """For the plan."""
+        text = "traced once and replayed"
+        if self._each_pass and self._plan.hardware.devices > 1 and not self._sums_by_device:
+            return f"{text}; every pass all-reduces its gradients, since the model changes its buffers as it runs"
+        return text
+
+    def __call__(self, passes: Iterable[Inputs], step: int) -> Tensor:
+        """Each pass is sent while the devices still work on the one before. `step` counts from 1."""
+        self._count += 1
+        scalars = self._scalars(step)
+        if self._each_pass is None:
+            (batch,) = passes
+            return self._run(self._last, batch, scalars)
+        for batch in passes:
+            self._run(self._each_pass, batch)
+        return self._run(self._last, scalars)
+
+    def reload(self) -> None:
+        """Take up the optimiser's state, after a checkpoint has replaced it."""
+        model, optimizer = module_tensors(self._task.model, MODEL), self._rule.optimizer
+        self._state = model | (module_tensors(self._ema.module, EMA) if self._ema else {}) | self._sums
+        for name, weight in model.items():
+            own = optimizer.state.get(weight, {})
+            self._state |= {slot_name(name, key): value for key, value in own.items() if self._rule.is_slot(key)}
+        if self._rule.starts_from_zeros:  # so that the first step needs no graph of its own
+            self._adopt(self._zeros({name: like for name, like in self._new_slots.items() if name not in self._state}))
+        self._count = self._rule.load_count()
+
+    def store_count(self) -> None:
+        self._rule.store_count(self._count)
+
+    def confirm(self) -> None:
+        """The Python does not run in a replay, but something else may have changed what it would do."""
+        with _stopping_the_run():
+            if self._each_pass is None:
+                self._last.confirm(self._state, self._blank, self._scalars(1))
+            else:
+                self._each_pass.confirm(self._state, self._blank)
+
+    def _try(self) -> tuple[Graph | None, Graph]:
+        tracer, function, blank = self._tracer, self._function, self._blank
+        if self._plan.layout.accumulation == 1:
+            return None, self._tried(tracer.graph(function), blank, self._scalars(1))
+
+        changed = tracer.graph(self._first_pass).check(self._state, blank)
+        sums = {name: like for name, like in changed.items() if name.startswith(_SUM)}
+        # Left to itself, the compiler would add up the devices' gradients in every pass.
+        self._sums_by_device = self._plan.hardware.devices > 1 and len(sums) == len(changed)
+        if self._sums_by_device:
+            self._sums = {name: tracer.zeros_on_each_device(like.shape, like.dtype) for name, like in sums.items()}
+            self._membership = self._group_membership()
+        else:
+            self._sums = self._zeros(sums)
+        self._state |= self._sums
+        each_pass = tracer.graph(self._add_pass_by_device if self._sums_by_device else self._add_pass)
+        return each_pass, self._tried(tracer.graph(self._update), self._scalars(1))
+
+    def _tried(self, graph: Graph, *inputs: Inputs | Tensor) -> Graph:
+        changed = graph.check(self._state, *inputs)
+        self._new_slots = {name: like for name, like in changed.items() if name not in self._state}
+        if self._new_slots and not self._rule.starts_from_zeros:  # its later steps run other code than its first
+            graph.check(self._state | self._zeros(self._new_slots), *inputs)
+        return graph
+
+    def _first_pass(self, state: Tensors, batch: Inputs) -> tuple[Tensors, None]:
+        model, sums = self._function.one_pass(state, batch)
+        return model | {_SUM + name: value for name, value in sums.items()}, None
+
+    def _add_pass(self, state: Tensors, batch: Inputs) -> tuple[Tensors, None]:
+        new, _ = self._first_pass(state, batch)
+        return new | {name: state[name] + new[name] for name in self._sums}, None
+
+    def _add_pass_by_device(self, state: Tensors, batch: Inputs) -> tuple[Tensors, None]:
+        size = self._plan.bn_group or 1
+
+        def own_rows(*rows: Tensor) -> Tensors:
+            inputs, membership = Inputs(*rows[: len(batch)]), rows[len(batch) :]
+            groups = SpanningGroups(size, membership[0], self._tracer.sum_over_devices) if membership else None
+            return self._function.one_pass(state, inputs, groups)[1]
+
+        sums = self._tracer.on_each_device(own_rows, *batch, *self._membership)
+        return {_SUM + name: state[_SUM + name] + value for name, value in sums.items()}, None
+
+    def _update(self, state: Tensors, scalars: Tensor) -> tuple[Tensors, Tensor]:
+        sums = {name: state[name].sum(0) if self._sums_by_device else state[name] for name in self._sums}
+        new, measurements = self._function.update(state, {n.removeprefix(_SUM): v for n, v in sums.items()}, scalars)
+        return new | {name: torch.zeros_like(state[name]) for name in sums}, measurements
+
+    def _group_membership(self) -> list[Tensor]:
+        """Each row's BatchNorm group, if a device's rows are not whole groups."""
+        group, layout, world = self._plan.bn_group, self._plan.layout, self._backend.world
+        if not group or layout.micro_batch % group == 0:
+            return []
+        membership = torch.eye(layout.rows * world.size // group).repeat_interleave(group, 0)
+        return list(self._backend.send(membership.chunk(world.size)[world.rank]))
+
+    def _scalars(self, step: int) -> Tensor:
+        scalars = Scalars(self._rule.scalars(max(1, self._count)), self._ema.share(step) if self._ema else 0.0)
+        return self._tracer.replicated(scalars.packed())
+
+    def _zeros(self, likes: Tensors) -> Tensors:
+        return {name: self._tracer.replicated(torch.zeros_like(like, device="cpu")) for name, like in likes.items()}
+
+    def _run(self, graph: Graph, *inputs: Inputs | Tensor) -> Tensor:
+        with _stopping_the_run():
+            new, result = graph(self._state, *inputs)
+        self._adopt(new)
+        return result
+
+    def _adopt(self, new: Tensors) -> None:
+        state = self._state
+        for name, value in new.items():
+            if name in state:
+                state[name].data = value
+            else:
+                assert name.startswith(OPTIMIZER)
+                weight, slot = split_slot_name(name)
+                state[name] = self._rule.optimizer.state[state[weight]][slot] = value
+
+
+@contextmanager
+def _stopping_the_run() -> Iterator[None]:
+    try:
+        yield
+    except NotReplayable as reason:
+        raise RunError(
+            f"the step can no longer be replayed: {reason}. Nothing since the last checkpoint was saved. "
+            "Add device.replay=false to the command to resume from there"
+        ) from reason

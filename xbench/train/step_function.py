@@ -1,0 +1,79 @@
+"""The step as a function of tensors: (state, batch, scalars) gives (state, measurements).
+
+It changes nothing in place and reads no value, so a backend can trace it once. The state is named as in checkpoints.
+What comes back is the entries that may have new values.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from xbench.device.tracing import Tensors
+from xbench.model.batchnorm import SpanningGroups, moved_statistics
+from xbench.train.ema import Ema
+from xbench.train.rules import Rule
+from xbench.train.state import MODEL, holding, module_tensors
+from xbench.train.task import Inputs, Task
+from xbench.train.tensor_list import TensorList
+
+TOTALS = "totals"  # among a pass's sums: its share of the loss, then of the BatchNorm statistics
+
+
+class Scalars(NamedTuple):
+    """The numbers that change from step to step. The host computes them, and sends them as one tensor."""
+
+    groups: list[dict]  # for each of the optimiser's groups: its LR, bias corrections and decay factor
+    ema_share: Tensor | float
+
+    def packed(self) -> Tensor:
+        return torch.tensor([*(value for group in self.groups for value in group.values()), self.ema_share])
+
+    def unpacked(self, packed: Tensor) -> "Scalars":
+        """Scalars with the same names as these."""
+        values = iter(packed.unbind())
+        return Scalars([{name: next(values) for name in group} for group in self.groups], next(values))
+
+
+class StepFunction:
+    def __init__(self, task: Task, rule: Rule, ema: Ema | None, clip_norm: float | None) -> None:
+        self._task, self._rule, self._ema, self._clip_norm = task, rule, ema, clip_norm
+        self._model = module_tensors(task.model, MODEL)
+
+    def __call__(self, state: Tensors, batch: Inputs, scalars: Tensor) -> tuple[Tensors, Tensor]:
+        """A step of one pass. The measurements are the loss and the gradient's norm."""
+        model, sums = self.one_pass(state, batch)
+        new, measurements = self.update(state | model, sums, scalars)
+        return model | new, measurements
+
+    def one_pass(self, state: Tensors, batch: Inputs, groups: SpanningGroups | None = None) -> tuple[Tensors, Tensors]:
+        """The model's tensors as its forward pass left them; and the gradients, by their weights' names, and TOTALS."""
+        task = self._task
+        with holding(self._model, state):
+            task.begin(batch, groups)
+            with task.precision.arithmetic():
+                loss = task(batch)
+                loss.backward()
+            sums = {name: tensor.grad for name, tensor in self._model.items() if tensor.grad is not None}
+            sums[TOTALS] = task.totals(loss, batch)
+            return {name: tensor.detach() for name, tensor in self._model.items()}, sums
+
+    @torch.no_grad()
+    def update(self, state: Tensors, sums: Tensors, packed: Tensor) -> tuple[Tensors, Tensor]:
+        """Finish a step, given the sums over all its passes."""
+        scalars = Scalars(self._rule.scalars(1), 0.0).unpacked(packed)
+        gradients = {name: value for name, value in sums.items() if name != TOTALS}
+        loss, statistics = sums[TOTALS][0], sums[TOTALS][1:]
+        norm = get_total_norm(list(gradients.values()))
+        if self._clip_norm:
+            factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)  # as torch's `clip_grad_norm_`
+            gradients = dict(zip(gradients, TensorList(gradients.values()) * factor, strict=True))
+        new = self._rule.update(state, gradients, scalars.groups)
+        if layers := self._task.batch_norms:
+            names = {tensor: name for name, tensor in self._model.items()}
+            moved = moved_statistics(layers, statistics, lambda buffer: state[names[buffer]])
+            new |= {names[buffer]: value for buffer, value in moved.items()}
+        if self._ema:
+            new |= self._ema.updated(state | new, scalars.ema_share)
+        return new, torch.stack([loss, norm.float()])
