@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
 import torch
 
-from xbench import Run, fit, load_config
+from xbench import Run, TrainLoader, fit, load_config, open_backend
+from xbench.train.prepare import checked, make_step, open_splits, plan_run
 
 ROOT = Path(__file__).parents[1]
 
@@ -46,6 +48,18 @@ def _names_model(overrides):
 def train(folder, *overrides, **kwargs):
     fit(tiny(*overrides, f"run.dir={folder}"), quiet=True, **kwargs)
     return Run.open(folder)
+
+
+@contextmanager
+def open_step(*overrides, steps=0, model=None):
+    """A run's step, and its first batches."""
+    config = checked(tiny(*overrides))
+    with open_backend(config) as backend:
+        splits = open_splits(config)
+        step = make_step(*plan_run(config, backend.hardware, splits.train, model), splits, backend)
+        slots = step.plan.layout.slots(backend.world.rank)
+        with TrainLoader(config, splits.train, range(steps), slots, workers=0) as batches:
+            yield step, list(batches)
 
 
 def free_port():

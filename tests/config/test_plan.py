@@ -22,7 +22,7 @@ def dry_run(capsys, *args):
 
 
 @pytest.mark.parametrize(
-    ("backend", "precision"), [("cuda", "amp_"), ("xla", "fp32"), ("cpu", "fp32")], ids=["cuda", "xla", "cpu"]
+    ("backend", "precision"), [("cuda", "amp_"), ("xla", "amp_bf16"), ("cpu", "fp32")], ids=["cuda", "xla", "cpu"]
 )
 def test_a_dry_run_needs_neither_data_nor_devices(capsys, backend, precision):
     text = dry_run(capsys, *SMALL_DEIT, "data.root=/nowhere", f"device.backend={backend}", "--devices", "4")

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from tests.device.test_native import rounded_products
-from tests.support import DROPOUT, ROOT, Child, assert_lockstep, on_xla, tiny, train
-from xbench import Run, TrainLoader, UserError, fit, load_config, open_backend
+from tests.support import DROPOUT, ROOT, Child, assert_lockstep, on_xla, open_step, tiny, train
+from xbench import Run, UserError, fit, load_config, open_backend
 from xbench.config.load import RECIPES
 from xbench.device import preview
 from xbench.device.launch import runtime_device
 from xbench.device.precision import Precision
-from xbench.train.prepare import checked, make_step, open_splits, plan_run
 from xbench.train.step import TrainStep
 
 
@@ -47,7 +46,7 @@ def test_flat_compile_count_no_fallback_and_no_reads_between_logging_points(tmp_
         8, watched_fit, tiny(*settings, "device.backend=xla", f"run.dir={tmp_path / 'xla'}")
     )
     compiles, reads = zip(*seen, strict=True)
-    assert compiles[1:] == (compiles[1],) * 9 + (compiles[1] + 1,) * 21  # one more graph, for evaluation
+    assert compiles == (2,) * 10 + (3,) * 21  # a pass and the update; then evaluation
     assert [step for step in range(1, 31) if reads[step] != reads[step - 1]] == [5, 10, 15, 20, 25, 30]
     assert fallbacks == []
     assert result.last_eval == pytest.approx(train(tmp_path / "cpu", *settings).evals[-1], abs=0.2)
@@ -107,27 +106,27 @@ def test_every_recipe_steps_on_xla_with_a_flat_compile_count(name, teacher, tmp_
     seen, fallbacks, result = on_xla(
         2, watched_fit, small_recipe(name, tmp_path / "xla", teacher, "device.backend=xla")
     )
-    assert len({compiles for compiles, _ in seen[2:]}) == 1
+    assert len({compiles for compiles, _ in seen}) == 1
+    assert Run.open(result.dir).legs[0]["plan"]["tracing"] == "the step is traced once and replayed"
     assert fallbacks == []
     on_cpu = fit(small_recipe(name, tmp_path, teacher, "device.backend=cpu", "train.stop_at_step=1"), quiet=True)
     assert Run.open(result.dir).steps[0]["loss"] == pytest.approx(Run.open(on_cpu.dir).steps[0]["loss"], rel=5e-5)
 
 
 def traced_step(*overrides):
-    """The HLO of one whole step, and of the state that it leaves. Nothing is compiled."""
+    """The HLO of one whole step's measurements, and of the state that it leaves. Nothing is compiled."""
     import torch_xla
 
-    config = checked(tiny("device.backend=xla", "model.args.depth=1", "train.ema_decay=0.9", *overrides))
-    with open_backend(config) as backend:
-        splits = open_splits(config)
-        plan, model = plan_run(config, backend.hardware, splits.train)
-        step = make_step(plan, model, splits, backend)
-        backend.flush = lambda: None
-        with TrainLoader(config, splits.train, range(1), range(32), workers=0) as batches:
-            loss = step(next(iter(batches)), 1e-3)
-        moments = [value for own in step.optimizer.state.values() for key, value in own.items() if key != "step"]
-        state = [*step.parameters, *step.ema.module.parameters(), *moments]
-        return torch_xla._XLAC._get_xla_tensors_hlo([loss]), torch_xla._XLAC._get_xla_tensors_hlo(state), str(plan)
+    from xbench.device import xla_private
+
+    def show(outputs, donated):
+        raise LookupError(*map(torch_xla._XLAC._get_xla_tensors_hlo, (outputs[-1:], outputs[:-1])))
+
+    xla_private.compile_graph = show
+    settings = ("device.backend=xla", "model.args.depth=1", "train.ema_decay=0.9", *overrides)
+    with open_step(*settings, steps=1) as (step, (batch,)), pytest.raises(LookupError) as shown:
+        step(batch, 1e-3)
+    return *shown.value.args, str(step.plan)
 
 
 def result_types(hlo, *operations):
@@ -155,7 +154,7 @@ def test_the_hlo_has_the_promised_types(precision, switch, products, norms, stat
     assert result_types(update, "dot", "convolution") == {products}
     assert state_types(update) == {state}
     if norms:
-        assert result_types(update, "batch-norm-training", "log") == {norms}
+        assert result_types(update, "rsqrt", "log") == {norms}
         assert state_types(loss) == {"f32"}
     # The dilated convolutions are gradients, which have a test of their own.
     multiplies = [line for line in re.findall(r" (?:dot|convolution)\(.*", update) if "_dilate" not in line]
@@ -204,7 +203,9 @@ def rows_of_two_hosts():
     from xbench.device import World
 
     with open_backend(tiny("device.backend=xla")) as backend:
-        backend._mesh, backend.world = backend._mesh_of([["CPU:0", "CPU:2"], ["CPU:1", "CPU:3"]]), World(0, 2)
+        from xbench.device.xla_shards import Shards
+
+        backend._shards, backend.world = Shards([["CPU:0", "CPU:2"], ["CPU:1", "CPU:3"]]), World(0, 2)
         first, second = torch.arange(8.0).view(2, 2, 2, 1)  # a host's rows, two for each of its devices
         (sent,) = backend.send(torch.cat([first[0], second[0], first[1], second[1]]))
         rows = []

@@ -81,7 +81,7 @@ class TrainStep:
         """Returns the loss and the gradient norm, still on the device."""
         set_lr(self.optimizer, lr)
         if self._replayed:
-            return self._replayed((inputs for inputs, _ in self._passes(batch)), batch.step + 1)
+            return self._replayed((inputs for inputs, _ in self.passes(batch)), batch.step + 1)
         totals = self.gradients(batch)
         self.scaler.unscale_(self.optimizer)
         norm = get_total_norm([parameter.grad for parameter in self.parameters if parameter.grad is not None])
@@ -110,7 +110,7 @@ class TrainStep:
             self.sum.needs_rehearsal = False
             self.gradients(batch)
             self.optimizer.zero_grad()
-        for inputs, last in self._passes(batch):
+        for inputs, last in self.passes(batch):
             self.task.begin(inputs)
             with self.sum.one_pass(last), self.backend.precision.arithmetic():
                 loss = self.sum.module(inputs)
@@ -121,7 +121,8 @@ class TrainStep:
                 self.backend.flush()
         return self.sum.finish()
 
-    def _passes(self, batch: Batch) -> Iterator[tuple[Inputs, bool]]:
+    def passes(self, batch: Batch) -> Iterator[tuple[Inputs, bool]]:
+        """Each pass's inputs on the device, and whether it is the last."""
         layout, rank = self.plan.layout, self.backend.world.rank
         slots, passes = layout.slots(rank), layout.passes[rank]
         weights = torch.full((len(slots),), 1 / layout.global_batch)
@@ -134,7 +135,7 @@ class TrainStep:
     def _blank_pass(self) -> Inputs:
         rows, size = len(self.plan.layout.slots(self.backend.world.rank)), self.config.data.image_size or 0
         images, labels = torch.zeros(rows, size, size, 3, dtype=torch.uint8), torch.zeros(rows, dtype=torch.int64)
-        inputs, _ = next(self._passes(Batch(0, images, labels, labels, torch.ones(rows), 0, ())))
+        inputs, _ = next(self.passes(Batch(0, images, labels, labels, torch.ones(rows), 0, ())))
         return inputs
 
     def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Any]]:

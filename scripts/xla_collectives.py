@@ -1,0 +1,85 @@
+"""What the devices exchange in a step and in evaluation, read from XLA's optimised graphs.
+
+    python scripts/xla_collectives.py [MODEL]... [key=value]...
+
+By default: DeiT-S, ConvNeXt-T, ResNet-50 and a GroupNorm ResNet-50, at 224 px on 8 XLA CPU devices.
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import xbench
+from benchmarks.hlo_dump import Collective, Graph, dump_flags, graphs
+from xbench.train.forward import Forward, eval_mode
+from xbench.train.prepare import checked, make_step, open_splits, plan_run
+
+MODELS = ("deit_small_patch16_224", "convnext_tiny", "resnet50", "resnet50_gn")
+
+
+@dataclass(frozen=True)
+class Found:
+    step: list[Collective]
+    evaluation: list[Collective]
+    last_graph: Graph  # of a step
+    parameters: int
+    batch_norm_channels: int
+    state_tensors: int  # weights, the EMA's, and the optimiser's
+
+
+def compile_and_read(config: xbench.Config, dumps: Path) -> Found:
+    """XLA must be dumping into `dumps`."""
+    config = checked(config)
+    with xbench.open_backend(config) as backend:
+        splits = open_splits(config)
+        step = make_step(*plan_run(config, backend.hardware, splits.train), splits, backend)
+        with xbench.TrainLoader(config, splits.train, range(1), step.plan.layout.slots(0), workers=0) as loader:
+            (batch,) = loader
+        backend.fetch([step(batch, 1e-3)])
+        *each_pass, last = graphs(dumps)
+        (images,) = backend.send(batch.images[: step.plan.layout.rows])
+        with eval_mode(step.model):
+            backend.fetch_samples(Forward(step.model, step.task.normalise, backend).replayed(images)(images))
+        (evaluation,) = graphs(dumps)[len(each_pass) + 1 :]
+        one_step = [*each_pass * step.plan.layout.accumulation, last]
+        slots = sum(key != "step" for own in step.optimizer.state.values() for key in own)
+        return Found(
+            [collective for graph in one_step for collective in graph.collectives()],
+            evaluation.collectives(),
+            last,
+            step.plan.parameters,
+            sum(len(layer.running_mean) for layer in step.task.batch_norms),
+            len(step.parameters) * (2 if step.ema else 1) + slots,
+        )
+
+
+def describe(collectives: list[Collective]) -> str:
+    elements = Counter[str]()
+    for collective in collectives:
+        elements[collective.kind] += collective.elements
+    return ", ".join(f"{kind} of {count:,} numbers" for kind, count in elements.items()) or "nothing"
+
+
+def main() -> None:
+    overrides = [argument for argument in sys.argv[1:] if "=" in argument]
+    os.environ |= {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8"}
+    for model in [argument for argument in sys.argv[1:] if "=" not in argument] or MODELS:
+        settings = [f"model.name={model}", "data.root=demo", "train.global_batch=16", "model.bn_group=2"]
+        config = xbench.load_config("deit_small", [*settings, "device.backend=xla", *overrides])
+        with tempfile.TemporaryDirectory() as dumps:
+            os.environ["XLA_FLAGS"] = dump_flags(dumps)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                found = process.submit(compile_and_read, config, Path(dumps)).result()
+        print(f"{model}: {found.parameters:,} parameters, {found.batch_norm_channels:,} BatchNorm channels")
+        print(f"  a step      {describe(found.step)}\n  evaluation  {describe(found.evaluation)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
