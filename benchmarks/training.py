@@ -1,6 +1,6 @@
 """Training speed and peak memory beside a loop made of timm's own parts, eager and compiled.
 
-    python benchmarks/training.py IMAGE_FOLDER [--model NAME] [--batch N] [--steps N] [--workers N] [--no-compile]
+    python benchmarks/training.py IMAGE_FOLDER [--model NAME]... [--batch N] [--steps N] [--workers N] [--no-compile]
 
 IMAGE_FOLDER holds class folders of JPEGs; a small one is linked several times over. Both sides train with DeiT's
 recipe on the same model, precision, images and workers. Each contender runs in a process of its own, so that memory
@@ -17,6 +17,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
+from itertools import product
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -27,12 +29,14 @@ from timm.data import FastCollateMixup, ImageDataset, create_loader
 from timm.loss import SoftTargetCrossEntropy
 from timm.optim import create_optimizer_v2
 from timm.utils import ModelEmaV3, NativeScaler
+from turns import ask, contenders, in_turns, median_ratio
 
 import xbench
 from xbench.device.native import auto_precision
 from xbench.train.prepare import checked, make_step, open_splits, plan_run
 
 GPU = torch.cuda.is_available()
+MODELS = ("deit_small_patch16_224", "resnet50") if GPU else ("deit_tiny_patch16_224", "resnet18")
 CLASSES = 1000
 PREFETCH = 2  # batches that each of timm's workers keeps ready
 
@@ -43,6 +47,7 @@ Contender = tuple[Iterator[Any], Callable[[Any], object], Callable[[Any], Any]]
 def xbench_parts(args: argparse.Namespace, compiled: bool, stack: ExitStack) -> Contender:
     settings = {"model.name": args.model, "model.num_classes": CLASSES, "data.root": args.root}
     settings |= {"train.global_batch": args.batch, "train.micro_batch": None, "device.compile": compiled}
+    settings |= {"model.bn_group": args.bn_group or args.batch}
     settings |= {"device.precision": args.precision, "device.backend": "cuda" if GPU else "cpu"}
     config = checked(xbench.load_config("deit_small", settings))
     backend, splits = stack.enter_context(xbench.open_backend(config)), open_splits(config)
@@ -66,7 +71,7 @@ def timm_parts(args: argparse.Namespace, compiled: bool, stack: ExitStack) -> Co
     layout = torch.channels_last if GPU else torch.contiguous_format
     torch.backends.cudnn.benchmark = True
     model = timm.create_model(args.model, num_classes=CLASSES, drop_path_rate=0.1).to(device, memory_format=layout)
-    optimizer = create_optimizer_v2(model, "adamw", lr=1e-4, weight_decay=0.05)
+    optimizer = create_optimizer_v2(model, "adamw", lr=1e-4, weight_decay=0.05, fused=True)
     ema, criterion = ModelEmaV3(model, 0.99996), SoftTargetCrossEntropy()
     forward = torch.compile(model) if compiled else model
     dtype = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}.get(args.precision)
@@ -138,35 +143,19 @@ def contend(pipe: Connection, side: str, compiled: bool, args: argparse.Namespac
 
 
 def race(args: argparse.Namespace, compiled: bool) -> dict[str, dict[str, float]]:
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    with ExitStack() as stack:
-        for side in ("timm", "xbench"):
-            pipes[side], theirs = context.Pipe()
-            process = context.Process(target=contend, args=(theirs, side, compiled, args))
-            process.start()
-            theirs.close()
-            stack.callback(process.join)
-            stack.enter_context(pipes[side])  # closing it ends this side, also if the other has failed
-        for pipe in pipes.values():
-            pipe.recv()
-        results = {}
-        for source in ("jpegs", "resident"):
-            speeds: dict[str, list[float]] = {side: [] for side in pipes}
-            for turn in range(args.rounds):
-                for side, pipe in sorted(pipes.items(), reverse=bool(turn % 2)):
-                    time.sleep(1.5 if args.workers else 0)  # the other side's workers are still filling their queues
-                    pipe.send(source)
-                    speeds[side].append(args.batch / pipe.recv())
-            results[source] = medians(speeds)
-        for pipe in pipes.values():
-            pipe.send(None)
-        return results | {"peak_mib": medians({side: [pipe.recv() / 2**20] for side, pipe in pipes.items()})}
+    def speed(source: str, pipe: Connection) -> float:
+        time.sleep(1.5 if args.workers else 0)  # the other side's workers are still filling their queues
+        return args.batch / ask(pipe, source)
+
+    with contenders(contend, {side: (side, compiled, args) for side in ("timm", "xbench")}) as pipes:
+        rounds = {source: in_turns(pipes, partial(speed, source), args.rounds) for source in ("jpegs", "resident")}
+        rounds["peak_mib"] = {side: [ask(pipe, None) / 2**20] for side, pipe in pipes.items()}
+    return {measure: medians(sides) for measure, sides in rounds.items()}
 
 
-def medians(rounds: dict[str, list[float]]) -> dict[str, float]:
-    """The ratio is taken within each round, where both sides met the same machine."""
-    ratios = [ours / theirs for ours, theirs in zip(rounds["xbench"], rounds["timm"], strict=True)]
-    return {name: statistics.median(values) for name, values in {**rounds, "ratio": ratios}.items()}
+def medians(sides: dict[str, list[float]]) -> dict[str, float]:
+    ratio = median_ratio(sides["xbench"], sides["timm"])
+    return {side: statistics.median(values) for side, values in sides.items()} | {"ratio": ratio}
 
 
 def link_images(folder: Path, root: Path, count: int) -> None:
@@ -191,7 +180,8 @@ def main() -> None:
     cores = multiprocessing.cpu_count()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", default="deit_small_patch16_224" if GPU else "deit_tiny_patch16_224")
+    parser.add_argument("--model", action="append", dest="models", help=f"default: {' and '.join(MODELS)}")
+    parser.add_argument("--bn-group", type=int, help="xbench's; default: the whole batch, as on timm's side")
     parser.add_argument("--batch", type=int, default=gpu_batch() if GPU else 8)
     parser.add_argument("--steps", type=int, default=42 if GPU else 1, help="in one burst")
     parser.add_argument("--rounds", type=int, default=3 if GPU else 21)
@@ -206,17 +196,20 @@ def main() -> None:
         link_images(
             args.folder, Path(args.root), args.batch * (args.rounds * (args.steps + PREFETCH * args.workers) + 40)
         )
-        results = {mode: race(args, mode == "compiled") for mode in ("eager", "compiled")[: 2 - args.no_compile]}
+        modes, results = ("eager",) if args.no_compile else ("eager", "compiled"), {}
+        for model in args.models or MODELS:
+            args.model = model
+            results[model] = {mode: race(args, mode == "compiled") for mode in modes}
     if args.json:
         print(json.dumps(results))
         return
     where = torch.cuda.get_device_name() if GPU else f"{cores} CPU cores"
-    print(f"{args.model}, batch {args.batch}, {args.precision}, {args.workers} workers, {where}\n")
-    print("| Mode | Measure | timm | xbench | xbench / timm |\n|---|---|---|---|---|")
+    print(f"batch {args.batch}, {args.precision}, {args.workers} workers, {where}\n")
+    print("| Model | Mode | Measure | timm | xbench | xbench / timm |\n|---|---|---|---|---|---|")
     measures = {"jpegs": "images/s from JPEGs", "resident": "images/s, batch on the device", "peak_mib": "peak MiB"}
-    for mode, found in results.items():
-        for key, label in measures.items():
-            print("| {} | {} | {timm:,.1f} | {xbench:,.1f} | {ratio:.2f} |".format(mode, label, **found[key]))
+    for model, mode, key in product(results, modes, measures):
+        figures = "{timm:,.1f} | {xbench:,.1f} | {ratio:.2f}".format(**results[model][mode][key])
+        print(f"| {model} | {mode} | {measures[key]} | {figures} |")
 
 
 if __name__ == "__main__":

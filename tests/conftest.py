@@ -4,11 +4,12 @@ from importlib.util import find_spec
 
 import pytest
 
-# Before torch is imported, and inherited by every child: tests run side by side, and never on a TPU.
-os.environ["PJRT_DEVICE"] = "CPU"
+# Before torch is imported, and inherited by every child: tests run side by side, and on a TPU only if asked.
+os.environ["PJRT_DEVICE"] = "TPU" if os.environ.get("XBENCH_TEST_TPU") else "CPU"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The same HLO passes, but less polished machine code: a quarter of the compile time.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+if os.environ["PJRT_DEVICE"] == "CPU":
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 
 
 def pytest_runtest_setup(item):

@@ -123,7 +123,9 @@ def in_world(size, function, *args):
 
 
 def on_xla(devices, function, *args, **environment):
-    return Child(function, *args, CPU_NUM_DEVICES=devices, XBENCH_XLA_DEVICES=devices, **environment).result()
+    """On a TPU, all its devices are used."""
+    asked = devices if os.environ["PJRT_DEVICE"] == "CPU" else ""
+    return Child(function, *args, CPU_NUM_DEVICES=devices, XBENCH_XLA_DEVICES=asked, **environment).result()
 
 
 def train_on(size, folder, *overrides):

@@ -1,9 +1,11 @@
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from timm.models import VisionTransformer
 from timm.scheduler import CosineLRScheduler, StepLRScheduler
 
 from tests.support import TINY
@@ -12,6 +14,7 @@ from xbench.cli import main
 from xbench.config import Config
 from xbench.config.batching import bn_group, lay_out
 from xbench.config.scaling import scale
+from xbench.train import prepare
 
 SMALL_DEIT = ("--config", "deit_small", "model.args.depth=1")
 
@@ -29,6 +32,26 @@ def test_a_dry_run_needs_neither_data_nor_devices(capsys, backend, precision):
     assert "5e-4 x 1024/512 = 1e-3, linear" in text
     assert "1024 = 4 x 128 x 2" in text
     assert f"precision  {precision}" in text
+
+
+@pytest.mark.parametrize("name", ["vit_large_patch16_224", "resnet50", "convnext_tiny"])
+def test_a_dry_run_makes_no_weights(name):
+    plan, model = dry_run_and_its_model(name)
+    assert {parameter.device.type for parameter in model.parameters()} == {"meta"}
+    assert plan.parameters == {"vit": 304_326_632, "res": 25_557_032, "con": 28_589_128}[name[:3]]  # timm's tables
+
+
+def test_a_model_that_needs_values_is_still_planned(monkeypatch):
+    forward = VisionTransformer.forward
+    monkeypatch.setattr(VisionTransformer, "forward", lambda self, x: forward(self, x + x.max().item()))
+    _, model = dry_run_and_its_model("test_vit")
+    assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}
+
+
+def dry_run_and_its_model(name):
+    with patch.object(prepare, "build_optimizer", wraps=prepare.build_optimizer) as build:
+        plan = prepare.dry_run(load_config("deit_small", [f"model.name={name}"]))
+    return plan, build.call_args.args[1]
 
 
 def test_a_run_starts_with_the_dry_runs_plan(capsys, tmp_path):

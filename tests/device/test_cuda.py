@@ -61,8 +61,9 @@ def test_exact_mode_resumes_to_the_same_bits(tmp_path, model):
     assert_same_bits(leg("resumed", 10), leg("straight", 10))
 
 
+@pytest.mark.parametrize("settings", [(), ("optim.name=lamb",), RESNET], ids=["adamw", "lamb", "resnet"])
 @pytest.mark.parametrize("precision", ["fp32", "amp_fp16"])
-def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, precision):
+def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, precision, settings):
     original = TrainStep.__call__
 
     def strict(self, batch, lr):
@@ -73,5 +74,6 @@ def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, precision):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(TrainStep, "__call__", strict)
-    run = train(tmp_path, *CUDA, f"device.precision={precision}", "train.ema_decay=0.9", "train.stop_at_step=5")
+    settings += (f"device.precision={precision}", "train.ema_decay=0.9", "train.stop_at_step=5")
+    run = train(tmp_path, *CUDA, *settings)
     assert len(run.steps) == 5

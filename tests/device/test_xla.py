@@ -37,11 +37,13 @@ def watched_fit(config):
 
 
 @pytest.mark.xla
+@pytest.mark.tpu
 def test_flat_compile_count_no_fallback_and_no_reads_between_logging_points(tmp_path):
     """Through warm-up, decay, accumulation, EMA, three evaluations and their checkpoints."""
     settings = ("train.global_batch=900", "train.micro_batch=60", "train.epochs=3", "train.eval_every=1")
     settings += ("model.args.depth=1", "model.args.patch_size=14", "train.ema_decay=0.9", "run.log_every=5")
     settings += (*DROPOUT, "augment.policy=null", "optim.layer_decay=0.5", "schedule.min_lr=0", "optim.lr=2e-5")
+    settings += ("device.precision=fp32",)
     seen, fallbacks, result = on_xla(
         8, watched_fit, tiny(*settings, "device.backend=xla", f"run.dir={tmp_path / 'xla'}")
     )

@@ -1,4 +1,4 @@
-"""The graphs that 8 devices really run, after XLA's partitioner. scripts/xla_collectives.py reads the full-size ones."""
+"""The graphs that 8 devices run, after XLA's partitioner. scripts/xla_collectives.py reads the full-size ones."""
 
 import os
 import re

@@ -17,7 +17,9 @@ def missing_functions():
 
     used = set(re.findall(r"\b_C\.([\w.]+)\(", (ROOT / "xbench/device/xla_private.py").read_text()))
     assert len(used) > 10
-    return [name for name in used if not reduce(lambda o, part: getattr(o, part, None), name.split("."), torch_xla._XLAC)]
+    return [
+        name for name in used if not reduce(lambda o, part: getattr(o, part, None), name.split("."), torch_xla._XLAC)
+    ]
 
 
 def test_torch_xla_still_has_the_private_functions():
@@ -44,7 +46,10 @@ def observe():
         place = private.buffer_ids(operands).index(state_id)
         key = private.compile_graph(outputs, [state])
         outputs.clear()
-        seen["compiled, then run"] = [metrics.counter_value("UncachedCompile"), metrics.metric_data("ExecuteReplicatedTime")]
+        seen["compiled, then run"] = [
+            metrics.counter_value("UncachedCompile"),
+            metrics.metric_data("ExecuteReplicatedTime"),
+        ]
         (first,) = private.run_graph(key, operands)
         operands[place] = first
         seen["replayed"] = private.run_graph(key, operands)[0].tolist()

@@ -6,6 +6,7 @@ import timm
 import torch
 from timm.layers import BatchNormAct2d, DropPath
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import on_xla, tiny
 from xbench import UserError, open_backend
@@ -63,6 +64,7 @@ def masks_on(backend_name):
 
 
 @pytest.mark.xla
+@pytest.mark.tpu
 def test_xla_draws_the_same_masks():
     assert on_xla(8, masks_on, "xla") == masks_on("cpu")
 
@@ -154,3 +156,37 @@ def test_grouped_batchnorm_equals_plain_batchnorm_group_by_group(kind, traced):
         torch.testing.assert_close(getattr(grouped, name).float(), mean)
     plain.load_state_dict(grouped.state_dict())
     torch.testing.assert_close(grouped.eval()(x), plain.eval()(x))
+
+
+class Copies(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ in ("cat", "stack", "clone", "copy_", "_to_copy"):
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_batchnorm_groups_copy_no_activations(layout, dtype, affine):
+    torch.manual_seed(0)
+    plain = nn.BatchNorm2d(3, affine=affine)
+    model = key_model(Wrapped(copy.deepcopy(plain)), 8)
+    (grouped,) = model.batch_norms
+    x, upstream = ((torch.randn(16, 3, 8, 8) + 3).to(dtype, memory_format=layout) for _ in range(2))
+    model.samples.begin(torch.zeros(16, 1), 4)
+    with Copies() as copies:
+        y = grouped(x.requires_grad_())
+        ours = torch.autograd.grad(y, [x, *grouped.parameters()], upstream)
+    assert copies.largest <= 4 * 2 * 3  # the statistics
+    assert y.is_contiguous(memory_format=layout) and ours[0].is_contiguous(memory_format=layout)
+
+    expected = torch.cat([plain(part) for part in x.float().chunk(4)])
+    theirs = torch.autograd.grad(expected, [x, *plain.parameters()], upstream.float())
+    tolerance = {"rtol": 0.02, "atol": 0.02} if dtype == torch.bfloat16 else {"rtol": 1e-4, "atol": 1e-4}
+    torch.testing.assert_close((y, *ours), (expected.to(dtype), *theirs), **tolerance)

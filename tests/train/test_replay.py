@@ -17,7 +17,7 @@ from xbench.train.step import TrainStep
 
 pytestmark = pytest.mark.xla
 
-XLA = "device.backend=xla"
+XLA = ("device.backend=xla", "device.precision=fp32")
 REPLAYED = "the step is traced once and replayed"
 
 
@@ -37,6 +37,7 @@ def assert_same_state(run, reference, tolerance=2e-5):
     assert_lockstep(run, reference)
 
 
+@pytest.mark.tpu
 class TestLockstep:
     # Adam would blow up the rounding noise in a gradient that is truly 0, such as the key bias's.
     RECIPE = ("model.name=deit_tiny_distilled_patch16_224", "model.args.depth=2", "model.args.embed_dim=24", *DROPOUT)
@@ -49,7 +50,12 @@ class TestLockstep:
     def settings(cls, tmp_path_factory):
         shape = ("model.name=test_vit", "model.args.depth=1", "data.image_size=32")
         teacher = train(tmp_path_factory.mktemp("teacher"), *shape, "train.stop_at_step=9").dir
-        return *cls.RECIPE, "distill.teacher=test_vit", f"distill.teacher_checkpoint={teacher}", "distill.teacher_args.depth=1"
+        return (
+            *cls.RECIPE,
+            "distill.teacher=test_vit",
+            f"distill.teacher_checkpoint={teacher}",
+            "distill.teacher_args.depth=1",
+        )
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -59,28 +65,29 @@ class TestLockstep:
         return run
 
     def test_fifty_accumulated_steps_and_the_evaluation(self, settings, reference, tmp_path):
-        run = on_xla(4, train, tmp_path, *settings, XLA, "train.micro_batch=16")
-        assert (tracing(run), run.legs[0]["plan"]["accumulation"]) == (REPLAYED, 3)
+        run = on_xla(4, train, tmp_path, *settings, *XLA, "train.micro_batch=16")
+        assert tracing(run) == REPLAYED and run.legs[0]["plan"]["accumulation"] > 1
         assert_same_state(run, reference)
         assert run.evals == [pytest.approx(reference.evals[0], abs=1e-4)]
 
     def test_a_checkpoint_moves_to_the_cpu_and_back(self, settings, reference, tmp_path):
-        on_xla(2, train, tmp_path, *settings, XLA, "train.stop_at_step=7")
+        on_xla(2, train, tmp_path, *settings, *XLA, "train.stop_at_step=7")
         train(tmp_path, *settings, "train.stop_at_step=30")
-        run = on_xla(2, train, tmp_path, *settings, XLA)
+        run = on_xla(2, train, tmp_path, *settings, *XLA)
         assert [leg["plan"]["tracing"] for leg in run.legs] == [REPLAYED, None, REPLAYED]
         assert_same_state(run, reference)
 
 
+@pytest.mark.tpu
 def test_batchnorm_groups_across_devices_in_several_passes(tmp_path):
     settings = (*RESNET, "model.bn_group=8", "optim.lr=0.005", "train.ema_decay=0.9", "train.stop_at_step=3")
-    run = on_xla(4, train, tmp_path / "xla", *settings, XLA, "train.micro_batch=4")
+    run = on_xla(4, train, tmp_path / "xla", *settings, *XLA, "train.micro_batch=4")
     assert tracing(run) == REPLAYED
     assert_same_state(run, train(tmp_path / "cpu", *settings), 1e-3)
 
 
 def resume(folder):
-    return Run.open(fit(load_config(folder, [f"run.dir={folder}", "train.stop_at_step=12", XLA]), quiet=True).dir)
+    return Run.open(fit(load_config(folder, [f"run.dir={folder}", "train.stop_at_step=12", *XLA]), quiet=True).dir)
 
 
 def test_a_format_1_run_resumes_on_the_replayed_graph(tmp_path):
@@ -203,7 +210,7 @@ def run_trials(folder, devices, *overrides):
 @pytest.fixture(scope="module")
 def trials(tmp_path_factory):
     on_cpu = Child(run_trials, tmp_path_factory.mktemp("cpu"), 1)
-    return on_xla(2, run_trials, tmp_path_factory.mktemp("xla"), 2, XLA), on_cpu.result()
+    return on_xla(2, run_trials, tmp_path_factory.mktemp("xla"), 2, *XLA), on_cpu.result()
 
 
 @pytest.mark.parametrize("name", TRIALS)
@@ -234,7 +241,7 @@ def train_while_the_environment_changes(folder, *overrides):
 
 def test_a_change_that_no_trial_could_see_stops_the_run_before_it_is_saved(tmp_path):
     with pytest.raises(RunError, match=r"can no longer be replayed.* Add device\.replay=false"):
-        on_xla(2, train_while_the_environment_changes, tmp_path / "xla", XLA)
+        on_xla(2, train_while_the_environment_changes, tmp_path / "xla", *XLA)
     assert saved_steps(tmp_path / "xla" / "checkpoints") == [3]
-    run = on_xla(2, train_while_the_environment_changes, tmp_path / "xla", XLA, "device.replay=false")
+    run = on_xla(2, train_while_the_environment_changes, tmp_path / "xla", *XLA, "device.replay=false")
     assert_same_state(run, Child(train_while_the_environment_changes, tmp_path / "cpu").result(), 1e-4)

@@ -135,7 +135,8 @@ class CudaBackend(_NativeBackend):
             tensor.record_stream(compute)
         return sent
 
-    def details(self) -> dict[str, Any]:
+    @staticmethod
+    def details() -> dict[str, Any]:
         driver = Path("/proc/driver/nvidia/version")
         found = re.search(r"\d+\.\d+(\.\d+)?", driver.read_text()) if driver.exists() else None
         return {

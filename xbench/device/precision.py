@@ -77,11 +77,12 @@ class Precision:
     name: str
     device_type: str
     hardware_rounds: bool = False  # a TPU rounds matmul operands by itself
+    runtime_narrows: bool = False  # under XLA_USE_BF16, a tensor that says float32 is bf16 on the device
 
     @property
     def dtype(self) -> torch.dtype:
         """The type of the weights, optimiser state and EMA."""
-        return torch.bfloat16 if self.name == "pure_bf16" else torch.float32
+        return torch.bfloat16 if self.name == "pure_bf16" and not self.runtime_narrows else torch.float32
 
     @contextmanager
     def arithmetic(self) -> Iterator[None]:

@@ -46,7 +46,10 @@ class XlaBackend(Backend):
         devices, kind = xla.runtime.global_runtime_device_count(), xla.runtime.device_type()
         _check_device_count(devices, xla.runtime.addressable_runtime_device_count())
         self.hardware = _hardware(config, kind, devices, xla.runtime.process_count())
-        self.precision = Precision(self.hardware.precision, "xla", hardware_rounds=kind == "TPU")
+        narrows = bool(bf16_switch(os.environ))
+        self.precision = Precision(
+            self.hardware.precision, "xla", hardware_rounds=kind == "TPU", runtime_narrows=narrows
+        )
         self.device = xla.device()
         self.world = self._join_hosts()
         # These import torch_xla, which must come after the checks above.
