@@ -5,7 +5,7 @@ XLA := $(shell $(PYTHON) -c "import platform, sys; \
 	print(',xla' * ((sys.platform, platform.machine()) == ('linux', 'x86_64') and sys.version_info < (3, 14)))")
 PYTEST := -m pytest -n 2 --dist loadscope
 
-.PHONY: demo test lint test-latest install
+.PHONY: demo test lint test-latest hardware-check install
 
 demo: install
 	.venv/bin/python train.py
@@ -21,6 +21,11 @@ lint: install
 # The CPU tests on a newer torch than torch_xla allows; the golden hashes in them tie the two together.
 test-latest: .venv-latest/installed
 	.venv-latest/bin/python $(PYTEST)
+
+# With this Python if it has xbench's dependencies and pytest, since a GPU or TPU machine has its own torch.
+hardware-check:
+	@if $(PYTHON) -c "import pytest, xbench.train.fit" 2> /dev/null; then $(PYTHON) scripts/hardware_check.py; \
+	else $(MAKE) --no-print-directory --silent install && .venv/bin/python scripts/hardware_check.py; fi
 
 install: .venv/installed
 

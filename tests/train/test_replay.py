@@ -37,7 +37,6 @@ def assert_same_state(run, reference, tolerance=2e-5):
     assert_lockstep(run, reference)
 
 
-@pytest.mark.tpu
 class TestLockstep:
     # Adam would blow up the rounding noise in a gradient that is truly 0, such as the key bias's.
     RECIPE = ("model.name=deit_tiny_distilled_patch16_224", "model.args.depth=2", "model.args.embed_dim=24", *DROPOUT)
@@ -64,6 +63,7 @@ class TestLockstep:
         assert (len(run.steps), run.steps[0]["lr"]) == (50, 0) and run.steps[-1]["lr"] < run.steps[10]["lr"] / 100
         return run
 
+    @pytest.mark.tpu
     def test_fifty_accumulated_steps_and_the_evaluation(self, settings, reference, tmp_path):
         run = on_xla(4, train, tmp_path, *settings, *XLA, "train.micro_batch=16")
         assert tracing(run) == REPLAYED and run.legs[0]["plan"]["accumulation"] > 1
