@@ -56,7 +56,7 @@ def observe():
         seen["compilations"] = metrics.counter_value("UncachedCompile")
 
         def on_each_device(own):
-            return {"own": own.sum(0) * 2, "all": tracer.sum_over_devices(own.sum(0))}
+            return {"own": own.int().sum(0) * 2.0, "all": tracer.sum_over_devices(own.sum(0))}
 
         parts = tracer.on_each_device(on_each_device, rows)
         seen["by device"] = [part.tolist() for part in backend.fetch(list(parts.values()))]

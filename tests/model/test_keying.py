@@ -190,3 +190,39 @@ def test_batchnorm_groups_copy_no_activations(layout, dtype, affine):
     theirs = torch.autograd.grad(expected, [x, *plain.parameters()], upstream.float())
     tolerance = {"rtol": 0.02, "atol": 0.02} if dtype == torch.bfloat16 else {"rtol": 1e-4, "atol": 1e-4}
     torch.testing.assert_close((y, *ours), (expected.to(dtype), *theirs), **tolerance)
+
+
+LAYOUTS = {
+    "dense": lambda x: x,
+    "transposed": lambda x: x.transpose(2, 3),
+    "samples inside": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    "some channels": lambda x: torch.cat([x, x], 1)[:, :3],
+    "expanded": lambda x: x[:, :, :1, :1].expand_as(x),
+}
+
+
+@pytest.mark.parametrize("of_gradient", LAYOUTS)
+@pytest.mark.parametrize("of_input", LAYOUTS)
+def test_batchnorm_groups_in_any_memory_layout(of_input, of_gradient):
+    torch.manual_seed(0)
+    x, upstream = (LAYOUTS[name](torch.randn(16, 3, 4, 4) + 3) for name in (of_input, of_gradient))
+    ours, theirs = by_groups_and_by_hand(x, upstream)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_exact_mode_has_the_bits_of_plain_batchnorm():
+    torch.manual_seed(0)
+    with open_backend(tiny("device.exact=true")):
+        ours, theirs = by_groups_and_by_hand(torch.randn(16, 3, 4, 4), torch.randn(16, 3, 4, 4))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def by_groups_and_by_hand(x, upstream):
+    """Each way's output and gradients."""
+    plain = nn.BatchNorm2d(3)
+    model = key_model(Wrapped(copy.deepcopy(plain)), 4)
+    (grouped,) = model.batch_norms
+    model.samples.begin(torch.zeros(16, 1), 4)
+    x.requires_grad_()
+    outputs = {grouped: grouped(x), plain: torch.cat([plain(part.contiguous()) for part in x.chunk(4)])}
+    return [(y, *torch.autograd.grad(y, [x, *layer.parameters()], upstream)) for layer, y in outputs.items()]

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,23 @@ def test_batchnorm_groups_across_devices_in_several_passes(tmp_path):
     assert_same_state(run, train(tmp_path / "cpu", *settings), 1e-3)
 
 
+def accumulate_in_each_precision(folder, *overrides):
+    settings = ("model.args.depth=1", "optim.name=sgd", "optim.lr=0.1", "train.stop_at_step=4", "train.micro_batch=2")
+    precisions = ("amp_bf16", "bf16_matmul", "pure_bf16")
+    return [train(folder / name, *settings, f"device.precision={name}", *overrides) for name in precisions]
+
+
+@pytest.mark.tpu
+def test_several_passes_in_the_narrow_precisions(tmp_path):
+    on_cpu = Child(accumulate_in_each_precision, tmp_path / "cpu")
+    runs = on_xla(2, accumulate_in_each_precision, tmp_path / "xla", "device.backend=xla")
+    for run, reference in zip(runs, on_cpu.result(), strict=True):
+        assert tracing(run) == REPLAYED
+        assert_lockstep(run, reference, 1e-2)
+        norms = ([line["grad_norm"] for line in own.steps] for own in (run, reference))
+        assert next(norms) == pytest.approx(next(norms), rel=0.05)
+
+
 def resume(folder):
     return Run.open(fit(load_config(folder, [f"run.dir={folder}", "train.stop_at_step=12", *XLA]), quiet=True).dir)
 
@@ -134,6 +152,72 @@ class CountsInAGlobal(Plain):
         return 1.0 if next(CALLS) < 6 else 3.0
 
 
+class Settings(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+class CountsInADict(Plain):
+    def __init__(self):
+        super().__init__()
+        self.settings = Settings(calls=0)
+
+    def gain(self, hidden):
+        self.settings.calls += 1
+        return 1.0 if self.settings.calls < 6 else 3.0
+
+
+package = types.ModuleType("package")
+package.inner = types.ModuleType("package.inner")
+package.inner.calls = package.inner.other_calls = 0
+
+
+class CountsInASubmodule(Plain):
+    def gain(self, hidden):
+        package.inner.calls += 1
+        return 1.0 if package.inner.calls < 6 else 3.0
+
+
+class CountsInAModuleThatItKeeps(Plain):
+    kept = package.inner
+
+    def gain(self, hidden):
+        self.kept.other_calls += 1
+        return 1.0 if self.kept.other_calls < 6 else 3.0
+
+
+class CountsItsBackwardPasses(Plain):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def gain(self, hidden):
+        hidden.register_hook(lambda _: self.seen.append(0))
+        return 2.0
+
+
+class MergesForEvaluation(Plain):
+    """As a LoRA layer does."""
+
+    def __init__(self):
+        super().__init__()
+        self.extra, self.merged = nn.Parameter(torch.full((16,), 0.25)), False
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            with torch.no_grad():
+                self.first.bias += -self.extra if mode else self.extra
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.head((self.first(x.mean((1, 2))) + (0 if self.merged else self.extra)).tanh())
+
+
+class CopiesAWeight(Plain):
+    def gain(self, hidden):
+        return 2 + torch.empty_like(self.first.bias).copy_(self.first.bias).half().float()
+
+
 class CountsInAHook(Plain):
     def __init__(self):
         super().__init__()
@@ -179,6 +263,12 @@ TRIALS = {
     "attribute": (CountsInAnAttribute, (), f"{PYTHON_CHANGES} (calls)"),
     "class": (CountsInItsClass, (), f"{PYTHON_CHANGES} (a variable that CountsInItsClass's code uses)"),
     "global": (CountsInAGlobal, (), PYTHON_CHANGES),
+    "dict": (CountsInADict, (), f"{PYTHON_CHANGES} (settings)"),
+    "submodule": (CountsInASubmodule, (), PYTHON_CHANGES),
+    "kept module": (CountsInAModuleThatItKeeps, (), PYTHON_CHANGES),
+    "backward": (CountsItsBackwardPasses, (), f"{PYTHON_CHANGES} (seen)"),
+    "merging": (MergesForEvaluation, (*WHOLE_RUN, "train.epochs=2", "train.eval_every=1"), REPLAYED),
+    "copy, two passes": (CopiesAWeight, ("train.micro_batch={half}",), REPLAYED),
     "hook": (CountsInAHook, (), f"{PYTHON_CHANGES} (first._forward_hooks)"),
     "value": (ReadsAValue, (), "reads a tensor's value"),
     "python draw": (DrawsInPython, (), "draws random numbers"),
@@ -192,6 +282,8 @@ TRIALS = {
     "lamb, two passes": (Plain, ("optim.name=lamb", "train.micro_batch={half}"), REPLAYED),
     "lion": (Plain, ("optim.name=lion",), REPLAYED),
     "lars": (Plain, ("optim.name=lars",), "reads a tensor's value"),
+    "adagrad": (Plain, ("optim.name=adagrad",), "Adagrad keeps its `step` on the host"),
+    "adadelta": (Plain, ("optim.name=adadelta",), "in Adadelta's step, adadelta.py, line"),
     "nadamw": (Plain, ("optim.name=nadamw",), "traced anew each time"),
     "rmsproptf": (Plain, ("optim.name=rmsproptf",), "traced anew each time"),
     "amsgrad": (Plain, ("optim.args.amsgrad=true",), "traced anew each time"),
@@ -219,8 +311,17 @@ def test_the_plan_says_which_way_runs_and_either_way_gives_the_cpus_run(trials, 
     assert TRIALS[name][2] in tracing(run)
     assert_same_state(run, reference, 1e-4)
     assert run.evals == [pytest.approx(line, abs=1e-4) for line in reference.evals]
-    slow_evaluation = [note for note in run.legs[0]["plan"]["notes"] if "evaluation is traced anew" in note]
-    assert len(slow_evaluation) == (name == "evaluation")
+    notes = " ".join(run.legs[0]["plan"]["notes"])
+    assert ("evaluation is traced anew" in notes) == (name == "evaluation")
+    assert ("has called the model more often" in notes) == (name == "backward")
+
+
+def test_an_evaluation_does_not_change_the_training(tmp_path):
+    settings = (*EIGHT_STEPS, *WHOLE_RUN, "train.epochs=2")
+    often, once = (
+        train(tmp_path / f"{n}", *settings, f"train.eval_every={n}", model=MergesForEvaluation) for n in (1, 2)
+    )
+    assert_lockstep(often, once, 1e-5)
 
 
 class ReadsTheEnvironment(Plain):

@@ -100,6 +100,24 @@ def test_a_failed_evaluation_loses_nothing_and_is_made_up_for(tmp_path, monkeypa
     assert (resumed.evals, resumed.status) == (straight.evals, "finished")
 
 
+def train_until_rank_1_fails_in_evaluation(folder):
+    own_share = Evaluator._own_share
+
+    def fail_on_rank_1(self, forwards):
+        if os.environ["RANK"] == "1":
+            raise RunError("out of memory")
+        return own_share(self, forwards)
+
+    Evaluator._own_share = fail_on_rank_1
+    train(folder, *SHORT, "device.timeout_minutes=1")
+
+
+def test_an_evaluation_that_fails_on_another_rank_loses_nothing(tmp_path):
+    first, second = (child.outcome() for child in start_world(2, train_until_rank_1_fails_in_evaluation, tmp_path))
+    assert isinstance(first, RunError) and str(second) == "out of memory"
+    assert saved_steps(tmp_path / "checkpoints") == [9]
+
+
 def test_a_fine_tuned_run_takes_its_sources_preprocessing_and_then_outlives_it(tmp_path):
     source = train(tmp_path / "source", "data.mean=[0.1,0.2,0.3]", "train.stop_at_step=1")
     start = f"model.checkpoint={source.dir}/checkpoints/step-00000001.safetensors"
@@ -289,6 +307,23 @@ def test_a_signal_to_one_rank_saves_on_all(tmp_path, number):
     assert [rank.result() for rank in ranks] == [128 + number] * 2
     run = Run.open(tmp_path / "run")
     assert (run.status, saved_steps(run.dir / "checkpoints")) == ("interrupted", [len(run.steps)])
+
+
+def train_with_a_signal_in_an_epochs_last_step(folder):
+    step = TrainStep.__call__
+
+    def call(self, batch, lr):
+        if (batch.step, os.environ["RANK"]) == (8, "1"):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(self, batch, lr)
+
+    TrainStep.__call__ = call
+    return train(folder, *SHORT)
+
+
+def test_a_signal_does_not_wait_for_an_evaluation(tmp_path):
+    run, _ = in_world(2, train_with_a_signal_in_an_epochs_last_step, tmp_path)
+    assert (run.status, saved_steps(tmp_path / "checkpoints"), run.evals) == ("interrupted", [9], [])
 
 
 def train_with_a_signal_during_the_last_save(folder):

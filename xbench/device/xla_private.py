@@ -7,6 +7,8 @@ from typing import Any
 import torch_xla
 from torch import Tensor
 
+from xbench.device.hlo_proto import with_manual_shardings
+
 _C = torch_xla._XLAC
 
 
@@ -77,7 +79,8 @@ def lower(outputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
     context = _C.lowering.LoweringContext("on_each_device")
     context.build(list(outputs))
     operands = context.device_parameter_id_tensor_mapping()
-    computation = _C._xla_op_computation_from_module_proto("on_each_device", context.hlo())
+    # A copy or a cast inherits its source's sharding. Among `own_shard`s, that would abort the partitioner.
+    computation = _C._xla_op_computation_from_module_proto("on_each_device", with_manual_shardings(context.hlo()))
     return computation, [operands[index] for index in range(len(operands))]
 
 

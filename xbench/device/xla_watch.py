@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from xbench.device.tracing import NotReplayable
 
-_PLUMBING = (Path(torch.__file__).parent, Path(__file__).parent)
+_TORCH = Path(torch.__file__).parent
 
 
 class _HostWork(TorchDispatchMode):
@@ -45,9 +45,13 @@ def _on_host(value: Any) -> bool:
 
 
 def _caller() -> str:
-    frames = reversed(traceback.extract_stack())
-    frame = next(f for f in frames if not any(map(Path(f.filename).is_relative_to, _PLUMBING)))
+    frame = next(frame for frame in reversed(traceback.extract_stack()) if not _is_plumbing(Path(frame.filename)))
     return f"{Path(frame.filename).name}, line {frame.lineno},"
+
+
+def _is_plumbing(file: Path) -> bool:
+    in_torch = file.is_relative_to(_TORCH) and not file.is_relative_to(_TORCH / "optim")
+    return in_torch or file.parent == Path(__file__).parent
 
 
 def _fallbacks() -> dict[str, int]:

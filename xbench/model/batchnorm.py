@@ -8,7 +8,7 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm
 
-from xbench.model.group_kernels import NormaliseGroups
+from xbench.model.group_kernels import normalise_groups
 from xbench.model.masks import Samples
 
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, BatchNormAct2d)
@@ -64,14 +64,10 @@ class GroupedBatchNorm(nn.Module):
         return self.act(self.drop(y))
 
     def _group_by_group(self, x: Tensor) -> Tensor:
-        """Eager devices have a fused kernel. With a momentum of 1 it also hands back the statistics."""
-        groups = self.samples.bn_groups
-        if groups == 1:
-            found = self.running_mean.new_zeros(2, x.shape[1])
-            y = batch_norm(x, found[0], found[1], self.weight, self.bias, True, 1.0, self.eps)
-        else:
-            y, found = NormaliseGroups.apply(x, self.weight, self.bias, groups, self.eps)
-        self.statistics = found.view(groups, -1)
+        y, found = normalise_groups(
+            x, self.weight, self.bias, self.samples.bn_groups, self.eps, self.running_mean.dtype
+        )
+        self.statistics = found.flatten(1)
         return y
 
     def _all_groups_at_once(self, x: Tensor) -> Tensor:

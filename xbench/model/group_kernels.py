@@ -1,6 +1,6 @@
-"""BatchNorm over several runs of rows with an eager device's kernels, and no copy of the activations.
+"""BatchNorm over several runs of rows, with an eager device's fused kernel.
 
-Autograd would split the batch and join the results, and do the same to their gradients.
+With a momentum of 1, that kernel also hands back the statistics.
 """
 
 from typing import Any
@@ -8,14 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import batch_norm
 
 
-class NormaliseGroups(torch.autograd.Function):
+def normalise_groups(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, statistics_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The output; and for each group, its means and then its unbiased variances."""
+    # The kernel writes into a given output correctly only in these layouts.
+    usual_layout = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+    # Exact mode keeps the rounding of autograd's backward pass, on which its stored runs depend.
+    if groups > 1 and usual_layout and not torch.are_deterministic_algorithms_enabled():
+        return _WithoutCopies.apply(x, weight, bias, groups, eps)
+    found = x.new_zeros(groups, 2, x.shape[1], dtype=statistics_dtype)
+    parts = [
+        batch_norm(rows, mean, var, weight, bias, True, 1.0, eps)
+        for rows, (mean, var) in zip(x.chunk(groups) if groups > 1 else [x], found, strict=True)
+    ]
+    return torch.cat(parts) if groups > 1 else parts[0], found
+
+
+class _WithoutCopies(torch.autograd.Function):
+    """Autograd would split the batch and join the results, and do the same to their gradients."""
+
     @staticmethod
     def forward(
         context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """The output; and for each group, its means and then its unbiased variances."""
         wide = torch.promote_types(x.dtype, torch.float32)
         scale, shift = (None if tensor is None else tensor.to(wide) for tensor in (weight, bias))
         y = torch.empty_like(x)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, GeneratorType, ModuleType
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import xxhash
@@ -67,11 +67,11 @@ def _parts(value: Any) -> Iterable[Any]:
         return len(value), *value
     if type(value) is dict:
         return *value.keys(), *value.values()
-    if isinstance(value, type | FunctionType | ModuleType):
+    if _is_code(value):
         return id(value), *(() if _in_library(value) else _used_by_code(value))
     if isinstance(value, GeneratorType):
         return (value.gi_frame.f_lasti, dict(value.gi_frame.f_locals)) if value.gi_frame else ()
-    if isinstance(value, staticmethod | classmethod) or hasattr(value, "__func__"):
+    if isinstance(value, staticmethod | classmethod | MethodType):
         return value.__func__, getattr(value, "__self__", None)
     if isinstance(value, property):
         return (value.fget,)
@@ -100,11 +100,26 @@ def _used_by_code(code: type | FunctionType | ModuleType) -> Iterator[Any]:
             except ValueError:  # not assigned yet
                 yield None
         names = sorted(_names(code.__code__))
-        for value in (code.__globals__[name] for name in names if name in code.__globals__):
-            if isinstance(value, ModuleType) and not _in_library(value):
-                yield [vars(value).get(name) for name in names]
-            else:
-                yield value
+        imported = [sys.modules[name] for name in names if name in sys.modules]  # perhaps inside the function
+        yield from _named([*(code.__globals__.get(name) for name in names), *imported], names)
+    else:  # a module that is kept in a variable, so any code may use any of its data
+        yield {name: value for name, value in vars(code).items() if not (name.startswith("__") or _is_code(value))}
+
+
+def _named(values: list[Any], names: list[str]) -> Iterator[Any]:
+    """The values, with each module replaced by those of its variables that have these names, as in `a.b.calls`."""
+    opened = set()
+    while values:
+        value = values.pop()
+        if not isinstance(value, ModuleType):
+            yield value
+        elif value not in opened and not _in_library(value):
+            opened.add(value)
+            values += [vars(value).get(name) for name in names]
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, type | FunctionType | ModuleType)
 
 
 def _names(code: CodeType) -> set[str]:

@@ -15,7 +15,7 @@ from xbench.train.task import Normalise
 
 @contextmanager
 def eval_mode(*models: nn.Module) -> Iterator[None]:
-    """Afterwards each layer is back in its own mode, which `train()` would not do for a frozen one."""
+    """Afterwards each layer is back in its own mode, which `train()` alone would not do for a frozen one."""
     modes = {module: module.training for model in models for module in model.modules()}
     for model in models:
         model.train()  # drops what a model such as LeViT cached from its earlier weights
@@ -23,6 +23,8 @@ def eval_mode(*models: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        for model in models:
+            model.train(modes[model])  # a LoRA layer, for one, undoes here what `eval()` did to its weights
         for module, mode in modes.items():
             module.training = mode
 

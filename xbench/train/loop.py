@@ -43,7 +43,7 @@ class Loop:
                 self._profile(done, trace)
                 self.journal.add(batch, lr, self.step(batch, lr))
 
-                if world.size == 1:
+                if world.size == 1 or self._evaluates_at(done):  # an evaluation would wait for the others anyway
                     vote = world.vote(request.signal, self._overdue())
                 stop, overdue = vote() if vote else (0, 0)
                 leave = bool(stop) and done < last_step
@@ -85,7 +85,7 @@ class Loop:
         try:
             raw, *averaged = (s.summary() for s in self.evaluator([self.step.model, *([ema.module] if ema else [])]))
         except Exception:
-            self._save(done)  # the training so far is sound
+            self._save(done, alone=True)  # the training so far is sound
             raise
         line = {"step": done, "epoch": done // self.schedule.steps_per_epoch, **raw}
         line |= {f"ema_{name}": scores[name] for scores in averaged for name in ("top1", "top5", "loss")}
@@ -102,9 +102,13 @@ class Loop:
         minutes = self.step.config.run.checkpoint_minutes
         return minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
 
-    def _save(self, done: int) -> None:
+    def _save(self, done: int, *, alone: bool = False) -> None:
+        """`alone` waits for no other process, since after a failure they may be anywhere."""
         tensors, state = self.step.snapshot()
-        self.step.backend.world.from_main(lambda: _check_finite(tensors, done))
+        if alone:
+            _check_finite(tensors, done)
+        else:
+            self.step.backend.world.from_main(lambda: _check_finite(tensors, done))
         state |= {"best": self.best, "last_eval": self.last_eval, "unreadable": list(self.journal.unreadable)}
         if self.writer:
             self.writer.save(Checkpoint(done, tensors, state), self.best["step"] if self.best else None)

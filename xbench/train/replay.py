@@ -21,14 +21,23 @@ from xbench.train.task import Inputs, Task
 _SUM = "sum/"  # entries of the state that add up a step's passes, and are zero between steps
 
 
+class PythonChanged(NotReplayable):
+    """The trial that found this has itself changed the Python, which cannot be undone."""
+
+
 @contextmanager
 def refusing_python_changes(*modules: nn.Module) -> Iterator[None]:
-    """Raise NotReplayable if the code inside changes anything that the modules can see in Python."""
-    before = [PythonState.of(module) for module in modules]
-    yield
+    """Raise if the code inside changes anything that the modules can see in Python, whatever else it finds."""
+    before, refusal = [PythonState.of(module) for module in modules], None
+    try:
+        yield
+    except NotReplayable as reason:
+        refusal = reason
     for module, earlier in zip(modules, before, strict=True):
         if change := earlier.describe_change(PythonState.of(module)):
-            raise NotReplayable(change)
+            raise PythonChanged(change)
+    if refusal:
+        raise refusal
 
 
 class ReplayedStep:

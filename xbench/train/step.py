@@ -21,7 +21,7 @@ from xbench.record.tensors import under
 from xbench.train.ema import Ema
 from xbench.train.forward import Forward, eval_mode
 from xbench.train.optimizer import build_optimizer, load_optimizer_state, optimizer_state, set_lr
-from xbench.train.replay import ReplayedStep
+from xbench.train.replay import PythonChanged, ReplayedStep
 from xbench.train.rules import written_rule
 from xbench.train.skipping import SkippingUpdate
 from xbench.train.state import EMA, MODEL
@@ -58,12 +58,17 @@ class TrainStep:
                 )
 
     def _try_replay(self) -> None:
-        rule = written_rule(self.optimizer, self.model)
-        rule = rule or TracedRule(self.optimizer, self.model, build_optimizer(self.config, self.model))
         try:
+            rule = written_rule(self.optimizer, self.model)
+            rule = rule or TracedRule(self.optimizer, self.model, build_optimizer(self.config, self.model))
             self._replayed = ReplayedStep(self.plan, self.task, rule, self.ema, self.backend, self._blank_pass())
         except NotReplayable as reason:
             self.plan = replace(self.plan, why_not_replayed=str(reason))
+            if isinstance(reason, PythonChanged):
+                self._note(
+                    "warning: the trial of a replay has called the model more often than another backend would, "
+                    "which may change this run; device.replay=false skips the trial"
+                )
             return
         self.plan = replace(self.plan, replay=self._replayed.describe())
         size = self.config.data.eval_size or 0

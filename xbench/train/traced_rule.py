@@ -18,9 +18,13 @@ class TracedRule(Rule):
     starts_from_zeros = False
 
     def __init__(self, optimizer: Optimizer, model: nn.Module, twin: Optimizer) -> None:
-        """`twin` is built like `optimizer`. It does the stepping, so a failed try leaves no mark on the other."""
+        """`twin` is built like `optimizer`. It does the stepping, so a failed try leaves no mark on the other.
+
+        Raises NotReplayable.
+        """
         super().__init__(optimizer, model)
         self._twin, self._weights = twin, module_tensors(model, MODEL)
+        self._slots()  # some optimisers, such as Adagrad, have a state from the start
 
     def update(self, state: Tensors, gradients: Tensors, scalars: list[dict[str, Number]]) -> Tensors:
         twin, weights = self._twin, {name: self._weights[name] for name in gradients}
@@ -45,6 +49,8 @@ class TracedRule(Rule):
         before = self._python_state()
         try:
             self._twin.step()
+        except NotReplayable as reason:
+            raise NotReplayable(f"in {self._name}'s step, {reason}") from reason
         except (TypeError, ValueError, RuntimeError, AssertionError) as error:
             raise NotReplayable(f"{self._name} fails when its LR is a tensor") from error
         if changed := before.first_change(self._python_state()):
