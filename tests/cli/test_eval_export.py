@@ -142,15 +142,3 @@ def test_a_pretrained_model_on_some_synset_folders(tmp_path):
         "model.name=resnet18.a1_in1k", "model.pretrained=true", f"data.root={tmp_path}", "device.backend=cpu"
     )
     assert (line["top1"], line["top5"], line["count"]) == (82.5, 94.5, 200)
-
-
-def test_a_models_cache_does_not_outlive_its_weights(tmp_path, run):
-    """In evaluation mode, LeViT keeps its attention biases until `train()` is called."""
-    levit = ("model.name=levit_128s", "model.args.embed_dim=[16,16]", "model.args.depth=[1,1]", "model.drop_path=0")
-    levit += ("model.args.num_heads=[2,2]", "model.args.key_dim=8", "data.image_size=64", "train.ema_decay=0.5")
-    epochs = (f"data.root={run.config.data.root}", "train.global_batch=12", "train.epochs=9", "train.eval_every=1")
-    trained = train(tmp_path, *levit, *epochs, "optim.lr=0.1")
-    assert len(trained.evals) == 9
-    for key, flags in (("loss", ()), ("ema_loss", ("--ema",))):
-        afresh = evaluate(trained.dir, *flags, "device.backend=cpu")
-        assert trained.evals[-1][key] == pytest.approx(afresh["loss"], abs=1e-6)

@@ -218,6 +218,33 @@ class CopiesAWeight(Plain):
         return 2 + torch.empty_like(self.first.bias).copy_(self.first.bias).half().float()
 
 
+class CentresAWeight(Plain):
+    def gain(self, hidden):
+        return 2 + self.first.bias - self.first.bias.mean(0)
+
+
+class HasSixAxes(Plain):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.linspace(1, 2, 16).view(2, 1, 2, 1, 2, 2))
+
+    def gain(self, hidden):
+        return self.table.flatten()
+
+
+class CachesForEvaluation(Plain):
+    cache = None
+
+    def train(self, mode=True):
+        self.cache = None if mode else self.cache
+        return super().train(mode)
+
+    def gain(self, hidden):
+        if not self.training and self.cache is None:
+            self.cache = self.first.bias.exp()
+        return self.first.bias.exp() if self.training else self.cache
+
+
 class CountsInAHook(Plain):
     def __init__(self):
         super().__init__()
@@ -269,6 +296,8 @@ TRIALS = {
     "backward": (CountsItsBackwardPasses, (), f"{PYTHON_CHANGES} (seen)"),
     "merging": (MergesForEvaluation, (*WHOLE_RUN, "train.epochs=2", "train.eval_every=1"), REPLAYED),
     "copy, two passes": (CopiesAWeight, ("train.micro_batch={half}",), REPLAYED),
+    "weight's mean": (CentresAWeight, (), REPLAYED),
+    "six axes, two passes": (HasSixAxes, ("train.micro_batch={half}",), REPLAYED),
     "hook": (CountsInAHook, (), f"{PYTHON_CHANGES} (first._forward_hooks)"),
     "value": (ReadsAValue, (), "reads a tensor's value"),
     "python draw": (DrawsInPython, (), "draws random numbers"),
@@ -316,12 +345,12 @@ def test_the_plan_says_which_way_runs_and_either_way_gives_the_cpus_run(trials, 
     assert ("has called the model more often" in notes) == (name == "backward")
 
 
-def test_an_evaluation_does_not_change_the_training(tmp_path):
+@pytest.mark.parametrize("model", [MergesForEvaluation, CachesForEvaluation])
+def test_an_evaluation_leaves_no_mark(tmp_path, model):
     settings = (*EIGHT_STEPS, *WHOLE_RUN, "train.epochs=2")
-    often, once = (
-        train(tmp_path / f"{n}", *settings, f"train.eval_every={n}", model=MergesForEvaluation) for n in (1, 2)
-    )
-    assert_lockstep(often, once, 1e-5)
+    twice, once = (train(tmp_path / f"{n}", *settings, f"train.eval_every={n}", model=model) for n in (1, 2))
+    assert_lockstep(twice, once, 1e-5)
+    assert twice.evals[1:] == [pytest.approx(once.evals[0], abs=1e-5)]
 
 
 class ReadsTheEnvironment(Plain):

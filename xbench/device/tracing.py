@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
@@ -36,8 +35,8 @@ class Tracer(Protocol):
     def replicated(self, tensor: Tensor) -> Tensor:
         """Copy a CPU tensor to every device."""
 
-    def zeros_on_each_device(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        """Shaped (devices, *shape), with one row on each device."""
+    def zeros_on_each_device(self, like: Tensor) -> Tensor:
+        """Shaped (devices, *like.shape), with one row on each device."""
 
     def on_each_device(self, function: Callable[..., Tensors], *samples: Tensor) -> Tensors:
         """While tracing: apply `function` to each device's own rows. The results gain a first axis, of devices."""

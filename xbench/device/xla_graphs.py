@@ -30,8 +30,8 @@ class XlaTracer:
     def replicated(self, tensor: Tensor) -> Tensor:
         return self._shards.send_whole(tensor)
 
-    def zeros_on_each_device(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        return self._shards.send_rows(torch.zeros(self._shards.local_devices, *shape, dtype=dtype))
+    def zeros_on_each_device(self, like: Tensor) -> Tensor:
+        return self._shards.send_rows(torch.zeros(self._shards.local_devices, *like.shape, dtype=like.dtype))
 
     def on_each_device(self, function: Callable[..., Tensors], *samples: Tensor) -> Tensors:
         # The partitioner must be told of every operand, the numbers in the function's code included.
@@ -143,8 +143,10 @@ class XlaGraph:
             outputs.clear()  # or the next sync would compute them
 
     def _outputs(self, state: Tensors, inputs: tuple) -> tuple[Tensors, list[Tensor]]:
+        # Unlike other tensors, a replay's outputs carry no dtype of their own, so their mean would trace differently.
+        typed = {name: tensor.detach().to(tensor.dtype, copy=True) for name, tensor in state.items()}
         with refusing_host_work():
-            returned, result = self._function(state, *inputs)
+            returned, result = self._function(typed, *inputs)
         changed, outputs = {}, []
         for (name, new), pending in zip(returned.items(), private.is_pending(list(returned.values())), strict=True):
             old = state.get(name)

@@ -18,7 +18,7 @@ def eval_mode(*models: nn.Module) -> Iterator[None]:
     """Afterwards each layer is back in its own mode, which `train()` alone would not do for a frozen one."""
     modes = {module: module.training for model in models for module in model.modules()}
     for model in models:
-        model.train()  # drops what a model such as LeViT cached from its earlier weights
+        model.train()  # a model may cache what it derives from its weights until then, and the EMA never trains
         model.eval()
     try:
         yield

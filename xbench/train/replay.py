@@ -53,6 +53,7 @@ class ReplayedStep:
         self._tracer, self._blank = backend.tracer, blank
         self._function = StepFunction(task, rule, ema, plan.config.optim.clip_norm)
         self._sums: Tensors = {}
+        self._shapes: dict[str, torch.Size] = {}  # of the sums, as the step function has them
         self._sums_by_device = False
         self._membership: list[Tensor] = []
         self._new_slots: Tensors = {}  # meta tensors for what the optimiser creates in its first step
@@ -108,10 +109,11 @@ class ReplayedStep:
 
         changed = tracer.graph(self._first_pass).check(self._state, blank)
         sums = {name: like for name, like in changed.items() if name.startswith(_SUM)}
+        self._shapes = {name: like.shape for name, like in sums.items()}
         # Left to itself, the compiler would add up the devices' gradients in every pass.
         self._sums_by_device = self._plan.hardware.devices > 1 and len(sums) == len(changed)
         if self._sums_by_device:
-            self._sums = {name: tracer.zeros_on_each_device(like.shape, like.dtype) for name, like in sums.items()}
+            self._sums = {name: tracer.zeros_on_each_device(_folded(like)) for name, like in sums.items()}
             self._membership = self._group_membership()
         else:
             self._sums = self._zeros(sums)
@@ -140,13 +142,16 @@ class ReplayedStep:
         def own_rows(*rows: Tensor) -> Tensors:
             inputs, membership = Inputs(*rows[: len(batch)]), rows[len(batch) :]
             groups = SpanningGroups(size, membership[0], self._tracer.sum_over_devices) if membership else None
-            return self._function.one_pass(state, inputs, groups)[1]
+            _, sums = self._function.one_pass(state, inputs, groups)
+            return {name: _folded(value) for name, value in sums.items()}
 
         sums = self._tracer.on_each_device(own_rows, *batch, *self._membership)
         return {_SUM + name: state[_SUM + name] + value for name, value in sums.items()}, None
 
     def _update(self, state: Tensors, scalars: Tensor) -> tuple[Tensors, Tensor]:
-        sums = {name: state[name].sum(0) if self._sums_by_device else state[name] for name in self._sums}
+        sums = {name: state[name] for name in self._sums}
+        if self._sums_by_device:
+            sums = {name: parts.sum(0).reshape(self._shapes[name]) for name, parts in sums.items()}
         new, measurements = self._function.update(state, {n.removeprefix(_SUM): v for n, v in sums.items()}, scalars)
         return new | {name: torch.zeros_like(state[name]) for name in sums}, measurements
 
@@ -180,6 +185,11 @@ class ReplayedStep:
                 assert name.startswith(OPTIMIZER)
                 weight, slot = split_slot_name(name)
                 state[name] = self._rule.optimizer.state[state[weight]][slot] = value
+
+
+def _folded(tensor: Tensor) -> Tensor:
+    """With four axes at most. The devices add a fifth, and torch_xla can split no tensor that has more."""
+    return tensor.flatten(3) if tensor.ndim > 4 else tensor
 
 
 @contextmanager
