@@ -64,7 +64,7 @@ def plain_step(plan: Plan) -> Step:
     arguments = constructor_arguments(config) | {"drop_path_rate": config.model.drop_path}
     model = timm.create_model(config.model.name, num_classes=plan.classes, **arguments).to(device)
     optimizer = create_optimizer_v2(model, config.optim.name, lr=1e-4, weight_decay=config.optim.weight_decay)
-    ema, passes = ModelEmaV3(model, config.train.ema_decay or 0.0, foreach=False), plan.layout.accumulation
+    ema, passes = ModelEmaV3(model, config.train.ema_decay or 0.0, foreach=False), plan.cut.accumulation
 
     def step(batch: Batch, lr: float) -> None:
         for group in optimizer.param_groups:
@@ -123,7 +123,7 @@ def contend(pipe: Connection, side: str, case: str, args: argparse.Namespace) ->
         pipe.send(seconds(3, True))
         while pipe.recv():
             pipe.send((seconds(args.steps if side != PLAIN else 2, True), seconds(1, False)))
-        pipe.send(costs(dumps, side, plan.layout.accumulation))
+        pipe.send(costs(dumps, side, plan.cut.accumulation))
 
 
 def costs(dumps: str, side: str, passes: int) -> dict[str, Any]:

@@ -40,15 +40,15 @@ def compile_and_read(config: xbench.Config, dumps: Path) -> Found:
     with xbench.open_backend(config) as backend:
         splits = open_splits(config)
         step = make_step(*plan_run(config, backend.hardware, splits.train), splits, backend)
-        with xbench.TrainLoader(config, splits.train, range(1), step.plan.layout.slots(0), workers=0) as loader:
+        with xbench.TrainLoader(config, splits.train, range(1), step.plan.cut.slots(0), workers=0) as loader:
             (batch,) = loader
         backend.fetch([step(batch, 1e-3)])
         *each_pass, last = graphs(dumps)
-        (images,) = backend.send(batch.images[: step.plan.layout.rows])
+        (images,) = backend.send(batch.images[: step.plan.cut.rows])
         with eval_mode(step.model):
             backend.fetch_samples(Forward(step.model, step.task.normalise, backend).replayed(images)(images))
         (evaluation,) = graphs(dumps)[len(each_pass) + 1 :]
-        one_step = [*each_pass * step.plan.layout.accumulation, last]
+        one_step = [*each_pass * step.plan.cut.accumulation, last]
         slots = sum(key != "step" for own in step.optimizer.state.values() for key in own)
         return Found(
             [collective for graph in one_step for collective in graph.collectives()],

@@ -57,7 +57,7 @@ def open_step(*overrides, steps=0, model=None):
     with open_backend(config) as backend:
         splits = open_splits(config)
         step = make_step(*plan_run(config, backend.hardware, splits.train, model), splits, backend)
-        slots = step.plan.layout.slots(backend.world.rank)
+        slots = step.plan.cut.slots(backend.world.rank)
         with TrainLoader(config, splits.train, range(steps), slots, workers=0) as batches:
             yield step, list(batches)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from xbench.config import Config, load_config, resolve
-from xbench.config.batching import lay_out
+from xbench.config.batching import cut_batch
 from xbench.config.plan import Hardware, Plan
 from xbench.config.schema import flatten
 from xbench.record.identity import recipe_hash
@@ -20,7 +20,9 @@ def write_run(folder, seed, top1, *overrides, status="finished", precision="fp32
     """A run of two epochs, evaluated after each, that ends at `top1`."""
     config = replace(_config(("train.epochs=2", *overrides)), seed=seed)
     steps, batch = len(losses), config.train.global_batch
-    plan = Plan(config, Hardware("cpu", "CPU", 1, 1, precision), lay_out(config, 1, 1), 9, None, steps // 2 * batch, 2)
+    plan = Plan(
+        config, Hardware("cpu", "CPU", 1, 1, precision), cut_batch(config, 1, 1), 9, None, steps // 2 * batch, 2
+    )
     leg = {
         "start_step": 0,
         "end_step": steps,

@@ -12,7 +12,7 @@ from tests.support import TINY
 from xbench import Schedule, UserError, load_config, override, scale_lr
 from xbench.cli import main
 from xbench.config import Config
-from xbench.config.batching import bn_group, lay_out
+from xbench.config.batching import bn_group, cut_batch
 from xbench.config.scaling import scale
 from xbench.train import prepare
 
@@ -126,14 +126,14 @@ def test_a_constant_schedule_per_epoch():
 def test_every_slot_is_in_exactly_one_pass(groups, group, processes, local, limit):
     """`local` is an XLA host's device count, so this covers the slicing of a multi-host TPU."""
     config = override(Config(), {"train.global_batch": groups * group, "train.micro_batch": limit})
-    layout = lay_out(config, processes, processes * (local or 1), static=bool(local), group=group)
-    passes = [slots for own in layout.passes for slots in own]
+    cut = cut_batch(config, processes, processes * (local or 1), static=bool(local), group=group)
+    passes = [slots for own in cut.passes for slots in own]
     assert [slot for slots in passes for slot in slots] == list(range(groups * group))
-    assert all(slots.start % group == 0 and len(slots) % group == 0 and len(slots) <= layout.rows for slots in passes)
-    assert layout.micro_batch <= (limit or layout.rows)
+    assert all(slots.start % group == 0 and len(slots) % group == 0 and len(slots) <= cut.rows for slots in passes)
+    assert cut.micro_batch <= (limit or cut.rows)
     if local:
-        assert len(set(map(len, layout.passes))) == 1
-        assert layout.padded_rows % local == layout.padded_rows % group == 0
+        assert len(set(map(len, cut.passes))) == 1
+        assert cut.padded_rows % local == cut.padded_rows % group == 0
     else:
         assert all(passes)
 
@@ -146,8 +146,8 @@ def test_batchnorm_groups_that_cannot_be_kept_are_refused():
         8,
     ]
     with pytest.raises(UserError, match="use at most 8"):
-        lay_out(Config(), 16, 16, group=32)
+        cut_batch(Config(), 16, 16, group=32)
     with pytest.raises(UserError, match="raise it to 32"):
-        lay_out(override(Config(), ["train.micro_batch=16"]), 1, 1, group=32)
+        cut_batch(override(Config(), ["train.micro_batch=16"]), 1, 1, group=32)
     with pytest.raises(UserError, match="must divide"):
         bn_group(override(Config(), ["model.bn_group=24"]))

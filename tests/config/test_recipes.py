@@ -5,7 +5,7 @@ import timm
 import torch
 
 from xbench.config import load_config, resolve
-from xbench.config.batching import bn_group, lay_out, steps_per_epoch
+from xbench.config.batching import bn_group, cut_batch, steps_per_epoch
 from xbench.config.foreign import import_command
 from xbench.config.load import RECIPES
 from xbench.config.scaling import scale
@@ -100,8 +100,8 @@ def test_a_recipe_fits_one_to_eight_devices_and_says_where_it_is_from(name):
     config = load_config(name)
     group = bn_group(config) if name in ("resnet50", "mobilenetv2") else 1
     for devices in (1, 4, 8):
-        layout = lay_out(config, devices, devices, group=group)
-        assert layout.devices * layout.micro_batch * layout.accumulation == config.train.global_batch
+        cut = cut_batch(config, devices, devices, group=group)
+        assert cut.devices * cut.micro_batch * cut.accumulation == config.train.global_batch
     header = (RECIPES / f"{name}.yaml").read_text().replace("\n#", "")
     assert name == "finetune" or all(part in header for part in ("Published:", "not rerun it", "Departures:"))
 

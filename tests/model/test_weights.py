@@ -17,7 +17,7 @@ VIT = {"patch_size": 7, "embed_dim": 32, "depth": 2, "num_heads": 4, "mlp_ratio"
 CLASSES = list("abcdefghij")
 
 
-def shaken(model):
+def perturbed(model):
     """Some heads and residual branches start at zero, which would hide a wrong mapping."""
     torch.manual_seed(0)
     with torch.no_grad():
@@ -27,7 +27,7 @@ def shaken(model):
 
 
 def vit(name="vit_tiny_patch16_224"):
-    return shaken(timm.create_model(name, img_size=28, num_classes=10, **VIT))
+    return perturbed(timm.create_model(name, img_size=28, num_classes=10, **VIT))
 
 
 def load(path, *overrides, classes=CLASSES):
@@ -71,7 +71,7 @@ def test_the_scripts_checkpoint_layouts(tmp_path, wrap, ema):
     ids=["resnet", "mobilenet", "vit"],
 )
 def test_torchvisions_models(tmp_path, make, overrides):
-    original = shaken(make())
+    original = perturbed(make())
     torch.save({"model": original.state_dict()}, tmp_path / "model_0.pth")
     assert_same_outputs(load(tmp_path / "model_0.pth", *overrides), original)
 

@@ -36,9 +36,9 @@ def _as_json(result: Diff) -> dict[str, Any]:
 def _as_text(result: Diff) -> str:
     blocks = [[result.verdict, *([result.drift.text] if result.drift else [])]]
     for category, heading in CATEGORIES.items():
-        found = [finding for finding in result.findings if finding.category == category]
-        if found:
-            blocks.append([heading, *(f"  {f.title}: {f.a} against {f.b}\n      {f.why}" for f in found)])
+        findings = [finding for finding in result.findings if finding.category == category]
+        if findings:
+            blocks.append([heading, *(f"  {f.title}: {f.a} against {f.b}\n      {f.why}" for f in findings)])
     width = max(len(a) for a, _ in result.derived.values())
     blocks.append(["Derived values", *(f"  {name:<13} {a:<{width}}   {b}" for name, (a, b) in result.derived.items())])
     return "\n\n".join("\n".join(block) for block in blocks)

@@ -47,8 +47,10 @@ def weights_config(args: argparse.Namespace) -> Config:
             f"there is no run or file {source}; for timm's weights, use model.name=... model.pretrained=true"
         )
     home = next((folder for folder in (source, *source.parents[:2]) if is_run(folder)), None) if source else None
-    if home and (own := Run.open(home).manifest["own_model"]):
-        raise UserError(f"{home} trained your own {own}, which timm cannot build; load its weights.safetensors into it")
+    if home and (model_name := Run.open(home).manifest["own_model"]):
+        raise UserError(
+            f"{home} trained your own {model_name}, which timm cannot build; load its weights.safetensors into it"
+        )
     config = load_config(args.config or home) if args.config or home else Config()
     if source:
         config = override(

@@ -24,8 +24,8 @@ def run(args: argparse.Namespace) -> int:
     if output.suffix.lower() not in (".html", ".htm"):  # a slip must not overwrite a run's own files
         raise UserError(f"--output must name an .html file, not {args.output!r}")
     unique: dict[Path, Run] = {}
-    for found in (found for path in args.runs for found in find_runs(path)):
-        unique.setdefault(found.dir.resolve(), found)
+    for stored in (stored for path in args.runs for stored in find_runs(path)):
+        unique.setdefault(stored.dir.resolve(), stored)
     runs = list(unique.values())
     page = render(runs, args.title).encode(errors="replace")
     try:
@@ -33,6 +33,6 @@ def run(args: argparse.Namespace) -> int:
         write_atomically(output, page)
     except OSError as error:
         raise UserError(f"--output {output} cannot be written: {error.strerror}") from error
-    result = {"output": str(output), "runs": [str(found.dir) for found in runs]}
+    result = {"output": str(output), "runs": [str(stored.dir) for stored in runs]}
     print(json.dumps(result) if args.json else f"wrote {output}")
     return 0

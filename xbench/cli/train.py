@@ -25,10 +25,10 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    own = argparse.ArgumentParser(prog=parser.prog, add_help=False, allow_abbrev=False)
-    own.add_argument("--config")
-    _add_options(own)
-    args, rest = own.parse_known_args(argv)
+    options = argparse.ArgumentParser(prog=parser.prog, add_help=False, allow_abbrev=False)
+    options.add_argument("--config")
+    _add_options(options)
+    args, rest = options.parse_known_args(argv)
     if {"-h", "--help"} & set(rest) or not is_timm_command(rest):
         return parser.parse_intermixed_args(argv, argparse.Namespace(timm_flags=None))
     if args.config:

@@ -46,20 +46,20 @@ class Diff:
 
 def diff(first: Comparable | Side, second: Comparable | Side) -> Diff:
     a, b = side_of(first), side_of(second)
-    found = [*_recipe(a, b), *_inputs(a, b), *_precision(a, b), *_environment(a, b), *_execution(a, b)]
-    found.sort(key=lambda finding: -finding.weight)
+    findings = [*_recipe(a, b), *_inputs(a, b), *_precision(a, b), *_environment(a, b), *_execution(a, b)]
+    findings.sort(key=lambda finding: -finding.weight)
     parted = drift(a, b)
-    causes = [finding for finding in found if finding.category in ("recipe", "precision")]
+    causes = [finding for finding in findings if finding.category in ("recipe", "precision")]
     agree = not causes and not (parted and parted.cause)
     ours, theirs = _derived(a, b), _derived(b, a)
     derived = {name: [ours[name], theirs[name]] for name in ours if name in theirs}
-    return Diff(agree, _verdict(found, causes, parted), found, parted, derived)
+    return Diff(agree, _verdict(findings, causes, parted), findings, parted, derived)
 
 
-def _verdict(found: list[Finding], causes: list[Finding], parted: Drift | None) -> str:
+def _verdict(findings: list[Finding], causes: list[Finding], parted: Drift | None) -> str:
     if causes:
         return f"They differ. Most likely to matter: {causes[0].title}, {causes[0].a} against {causes[0].b}."
-    suspects = ", ".join(finding.title for finding in found if finding.category == "environment")
+    suspects = ", ".join(finding.title for finding in findings if finding.category == "environment")
     if parted and parted.cause:
         hint = "`xbench parity` names the module." if parted.cause == "arithmetic" else ""
         suspicion = f"Suspect: {suspects}." if suspects else ""

@@ -34,19 +34,19 @@ class Drift:
 @dataclass(frozen=True)
 class _Limits:
     roundoff: float
-    kinked: bool  # BatchNorm and ReLU amplify rounding within a few steps
+    amplifies: bool  # BatchNorm and ReLU amplify rounding within a few steps
 
     def loss(self, step: int, loss: float) -> float:
         """At most the loss itself, beyond which the limit would say nothing."""
         start = 4 * self.roundoff + 128 * UNIT_ROUNDOFF["fp32"]
-        decades = (step - 1) * (2 if self.kinked else 1 / JUDGED_STEPS)
+        decades = (step - 1) * (2 if self.amplifies else 1 / JUDGED_STEPS)
         return max(1.0, abs(loss)) * min(1.0, start * 10 ** min(decades, 9))
 
     @property
     def first_norm(self) -> float:
         """Relative. Rounding flips a share u of the ReLUs, which moves the gradient by sqrt(u)."""
         smooth = 16 * self.roundoff + 4096 * UNIT_ROUNDOFF["fp32"]
-        return max(smooth, 16 * math.sqrt(self.roundoff) * self.kinked)
+        return max(smooth, 16 * math.sqrt(self.roundoff) * self.amplifies)
 
 
 def roundoff(precisions: Iterable[str]) -> float:
@@ -58,22 +58,22 @@ def drift(a: Side, b: Side) -> Drift | None:
     pairs = list(zip(a.steps, b.steps, strict=False))
     if not pairs:
         return None
-    kinked = a.has_batch_norm or b.has_batch_norm
-    limits = _Limits(roundoff(a.planned("precision") + b.planned("precision")), kinked)
+    amplifies = a.has_batch_norm or b.has_batch_norm
+    limits = _Limits(roundoff(a.planned("precision") + b.planned("precision")), amplifies)
     steps = [x["step"] for x, _ in pairs]
     gaps = [_gap(x["loss"], y["loss"]) for x, y in pairs]
     allowed = [limits.loss(x["step"], x["loss"] or 0.0) for x, _ in pairs]
     if a.initial_weights != b.initial_weights:
         return Drift("They start from different initial weights.", "initial weights", 1, steps, gaps, allowed)
 
-    largest = 0.0
+    widest_gap = 0.0
     for (x, y), step, gap, limit in zip(pairs, steps, gaps, allowed, strict=True):
         if step > JUDGED_STEPS:
-            limit = max(limit, _SUDDEN * largest) if limit < max(1.0, abs(x["loss"] or 0.0)) else math.inf
-        if found := _parting(x, y, gap, limit, limits):
-            cause, detail = found
+            limit = max(limit, _SUDDEN * widest_gap) if limit < max(1.0, abs(x["loss"] or 0.0)) else math.inf
+        if parting := _parting(x, y, gap, limit, limits):
+            cause, detail = parting
             return Drift(f"They part at step {step}, in the {cause}: {detail}.", cause, step, steps, gaps, allowed)
-        largest = max(largest, gap)
+        widest_gap = max(widest_gap, gap)
 
     first = next((x["step"] for x, y in pairs if (x["loss"], x["grad_norm"]) != (y["loss"], y["grad_norm"])), None)
     text = f"All {len(pairs):,} common steps have the same data and LR, "
@@ -82,7 +82,7 @@ def drift(a: Side, b: Side) -> Drift | None:
     early = min(len(gaps), JUDGED_STEPS)
     text += f"and the arithmetic differs from step {first} by no more than rounding explains: "
     text += f"losses are within {max(gaps[:early]):.1e} up to step {early}"
-    text += f", and {largest:.1e} in all. Rounding grows by itself." if len(gaps) > early else "."
+    text += f", and {widest_gap:.1e} in all. Rounding grows by itself." if len(gaps) > early else "."
     return Drift(text, None, first, steps, gaps, allowed)
 
 

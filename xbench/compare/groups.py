@@ -30,10 +30,12 @@ class Group:
 def find_runs(path: str | Path) -> list[Run]:
     """A run, or the runs up to two folders below, which is how a sweep lays them out."""
     folder = Path(path).expanduser()
-    found = [folder] if is_run(folder) else sorted(filter(is_run, [*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")]))
-    if not found:
+    folders = (
+        [folder] if is_run(folder) else sorted(filter(is_run, [*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")]))
+    )
+    if not folders:
         raise UserError(f"{folder} is not a run directory or a folder of them")
-    return [Run.open(run) for run in found]
+    return [Run.open(run) for run in folders]
 
 
 def recipe_of(run: Run) -> dict[str, Any]:
@@ -122,8 +124,8 @@ def _score(run: Run, line: dict[str, Any], metric: str) -> float:
 def _check_seeds_of_one_recipe(runs: Sequence[Run]) -> None:
     seen: dict[int, Run] = {}
     for run in runs:
-        first, own = recipe_of(runs[0]), recipe_of(run)
-        if keys := [key for key in first if first[key] != own[key]]:
+        first, recipe = recipe_of(runs[0]), recipe_of(run)
+        if keys := [key for key in first if first[key] != recipe[key]]:
             raise UserError(
                 f"{runs[0].dir} and {run.dir} differ in {', '.join(keys)}, so they are not seeds of one recipe; "
                 "put one recipe on each side of --vs"

@@ -51,8 +51,8 @@ def side_of(thing: "Comparable | Side") -> Side:
         return Side(resolve(thing))
     if not isinstance(thing, Run) and not is_run(thing):
         config = resolve(load_config(thing))
-        found = re.search(rb"^\W*# world size: (\d+)", find_config(thing).read_bytes(), re.MULTILINE)
-        return Side(config, imported_devices=int(found[1]) if found else None)
+        world_size = re.search(rb"^\W*# world size: (\d+)", find_config(thing).read_bytes(), re.MULTILINE)
+        return Side(config, imported_devices=int(world_size[1]) if world_size else None)
     run = thing if isinstance(thing, Run) else Run.open(thing)
     manifest, last_eval = run.manifest, run.evals[-1] if run.evals else None
     facts = manifest["data"], manifest["initial_weights_hash"], manifest.get("own_model")

@@ -31,7 +31,7 @@ def bn_group(config: Config) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchCut:
     """For each process, the slots of the global batch in each of its passes."""
 
     global_batch: int
@@ -56,7 +56,7 @@ class Layout:
         return self.rows * len(self.passes) // self.devices
 
 
-def lay_out(config: Config, processes: int, devices: int, *, static: bool = False, group: int = 1) -> Layout:
+def cut_batch(config: Config, processes: int, devices: int, *, static: bool = False, group: int = 1) -> BatchCut:
     """Cut the batch without cutting a BatchNorm `group`; `static` asks for one shape in every pass."""
     batch, limit = config.train.global_batch, config.train.micro_batch
     if config.device.exact:
@@ -78,18 +78,18 @@ def lay_out(config: Config, processes: int, devices: int, *, static: bool = Fals
     units = math.ceil(max(map(len, shares)) * group / unit_rows)
     count = math.ceil(units / (limit * local // unit_rows)) if limit else 1
     rows = math.ceil(units / count) * unit_rows
-    passes = [_cut(range(part.start * group, part.stop * group), rows, count) for part in shares]
+    passes = [_pieces(range(part.start * group, part.stop * group), rows, count) for part in shares]
     if static:
-        return Layout(batch, devices, tuple(passes), rows)
-    return Layout(batch, devices, tuple(tuple(filter(None, own)) for own in passes))
+        return BatchCut(batch, devices, tuple(passes), rows)
+    return BatchCut(batch, devices, tuple(tuple(filter(None, rank_passes)) for rank_passes in passes))
 
 
-def _cut(slots: range, rows: int, count: int) -> tuple[range, ...]:
+def _pieces(slots: range, rows: int, count: int) -> tuple[range, ...]:
     edges = [min(slots.start + index * rows, slots.stop) for index in range(count + 1)]
     return tuple(range(start, stop) for start, stop in pairwise(edges))
 
 
-def _exact(config: Config, processes: int, group: int) -> Layout:
+def _exact(config: Config, processes: int, group: int) -> BatchCut:
     """The passes are the same for every process count; only who runs them changes."""
     batch, limit, rows = config.train.global_batch, config.train.micro_batch, config.device.exact_batch
     if rows is None:
@@ -102,7 +102,7 @@ def _exact(config: Config, processes: int, group: int) -> Layout:
             f"exact mode runs {rows} samples a pass, more than train.micro_batch={limit}; "
             f"raise that, or lower {'model.bn_group' if rows == group else 'device.exact_batch'}"
         )
-    leaves = _cut(range(batch), rows, math.ceil(batch / rows))
+    leaves = _pieces(range(batch), rows, math.ceil(batch / rows))
     if processes > len(leaves):
         raise UserError(
             f"device.exact cuts the batch of {batch} into {len(leaves)} passes of {rows}, so it runs on "
@@ -110,4 +110,4 @@ def _exact(config: Config, processes: int, group: int) -> Layout:
             f"{'model.bn_group' if rows == group > 1 else 'device.exact_batch'} in every run that must match"
         )
     owners = (share(len(leaves), processes, rank) for rank in range(processes))
-    return Layout(batch, processes, tuple(leaves[own.start : own.stop] for own in owners))
+    return BatchCut(batch, processes, tuple(leaves[owned.start : owned.stop] for owned in owners))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from xbench.config.batching import Layout, steps_per_epoch
+from xbench.config.batching import BatchCut, steps_per_epoch
 from xbench.config.scaling import Scaled, scale, short
 from xbench.config.schema import Config
 
@@ -26,7 +26,7 @@ class Hardware:
 class Plan:
     config: Config
     hardware: Hardware
-    layout: Layout
+    cut: BatchCut
     parameters: int
     bn_group: int | None
     train_images: int | None  # None in a dry run without the data
@@ -42,7 +42,7 @@ class Plan:
 
     @property
     def steps_per_epoch(self) -> int | None:
-        return self.train_images and steps_per_epoch(self.train_images, self.layout.global_batch)
+        return self.train_images and steps_per_epoch(self.train_images, self.cut.global_batch)
 
     @property
     def total_steps(self) -> int | None:
@@ -57,9 +57,9 @@ class Plan:
             "processes": self.hardware.processes,
             "precision": self.hardware.precision,
             "exact": self.config.device.exact,
-            "global_batch": self.layout.global_batch,
-            "micro_batch": self.layout.micro_batch,
-            "accumulation": self.layout.accumulation,
+            "global_batch": self.cut.global_batch,
+            "micro_batch": self.cut.micro_batch,
+            "accumulation": self.cut.accumulation,
             "bn_group": self.bn_group,
             "workers": self.hardware.workers,
             "tracing": self._tracing(),
@@ -93,9 +93,11 @@ class Plan:
 
     def _data(self) -> str:
         data = self.config.data
-        found = f"{self.train_images:,} images in {self.classes} classes" if self.train_images else "not read"
+        contents = f"{self.train_images:,} images in {self.classes} classes" if self.train_images else "not read"
         other = f" at {data.eval_size} px" if data.eval_size != data.image_size else ""
-        return f"{data.root or 'no data.root'}: {found}; {data.image_size} px, evaluation crop {data.crop_pct:g}{other}"
+        return (
+            f"{data.root or 'no data.root'}: {contents}; {data.image_size} px, evaluation crop {data.crop_pct:g}{other}"
+        )
 
     def _tracing(self) -> str | None:
         if self.why_not_replayed:
@@ -106,11 +108,11 @@ class Plan:
         return untried if self.hardware.static_shapes else None
 
     def _batch(self) -> str:
-        layout = self.layout
-        even = layout.devices * layout.micro_batch * layout.accumulation == layout.global_batch
+        cut = self.cut
+        even = cut.devices * cut.micro_batch * cut.accumulation == cut.global_batch
         text = (
-            f"{layout.global_batch} {'=' if even else 'in'} {layout.devices} x "
-            f"{'' if even else 'at most '}{layout.micro_batch} x {layout.accumulation} "
+            f"{cut.global_batch} {'=' if even else 'in'} {cut.devices} x "
+            f"{'' if even else 'at most '}{cut.micro_batch} x {cut.accumulation} "
             "(devices x micro-batch x accumulation)"
         )
         if self.bn_group:

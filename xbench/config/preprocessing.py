@@ -17,9 +17,9 @@ def resolve(config: Config) -> Config:
     data = config.data
     if all(getattr(data, name) is not None for name in ("image_size", "eval_size", *_INHERITED)):
         return config
-    own = _preprocessing(config)
-    size = data.image_size or own["image_size"]
-    unset = {name: own[name] for name in _INHERITED if getattr(data, name) is None}
+    inherited = _preprocessing(config)
+    size = data.image_size or inherited["image_size"]
+    unset = {name: inherited[name] for name in _INHERITED if getattr(data, name) is None}
     return replace(config, data=replace(data, image_size=size, eval_size=data.eval_size or size, **unset))
 
 

@@ -53,10 +53,10 @@ class Collate:
             rendered.pop(slot - 2, None)  # views are made as needed and dropped when used, to stay in the cache
             while slot not in rendered or partner_slot not in rendered:
                 rendered.update(next(upcoming))
-            own, partner = rendered[slot], rendered[partner_slot]
-            mix = UNMIXED if partner.image == own.image else mix
-            mix_into(image, own.pixels, partner.pixels, mix)
-            targets.append((own.label, partner.label, mix.lam))
+            sample, partner = rendered[slot], rendered[partner_slot]
+            mix = UNMIXED if partner.image == sample.image else mix
+            mix_into(image, sample.pixels, partner.pixels, mix)
+            targets.append((sample.label, partner.label, mix.lam))
             total += self._hash(slot, image, *targets[-1])
         labels, partner_labels, lam = zip(*targets, strict=True)
         return Targets(np.array(labels), np.array(partner_labels), np.array(lam, np.float32), total, unreadable)

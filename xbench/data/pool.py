@@ -53,7 +53,7 @@ class Pool:
             self.close()
             raise
         for member in self._workers:
-            member.briefed = self._threads.submit(member.brief, job)
+            member.has_renderer = self._threads.submit(member.send_renderer, job)
         for lane in range(_LANES):
             for member in self._workers:
                 self._free.put((member, member.lanes[lane]))
@@ -64,12 +64,12 @@ class Pool:
     def _run(self, task: Task, out: NDArray[np.uint8]) -> Targets:
         member, lane = self._free.get()
         try:
-            member.briefed.result()
+            member.has_renderer.result()
             lane.send((task, out.shape))
             result = lane.receive()
             np.copyto(out, lane.pixels(out.shape))
         except ConnectionError:
-            raise RunError(member.obituary()) from None
+            raise RunError(member.describe_exit()) from None
         finally:
             self._free.put((member, lane))
         if isinstance(result, XbenchError):
@@ -88,7 +88,7 @@ class Pool:
 
 
 class _Worker:
-    briefed: Future[None]
+    has_renderer: Future[None]
 
     def __init__(self, job: Job, task_bytes: int) -> None:
         self.lanes, descriptors = [], []
@@ -102,7 +102,7 @@ class _Worker:
             with _signals_held():
                 self.process = _spawn(descriptors) if job.source.portable else _Fork(descriptors, job)
 
-    def brief(self, job: Job) -> None:
+    def send_renderer(self, job: Job) -> None:
         if job.source.portable:
             self.lanes[0].send(job)
 
@@ -112,7 +112,7 @@ class _Worker:
             with suppress(OSError):
                 lane.socket.shutdown(socket.SHUT_RDWR)  # wakes the thread that waits on it
 
-    def obituary(self) -> str:
+    def describe_exit(self) -> str:
         status = self.process.wait()
         who = f"A loader worker (process {self.process.pid})"
         if status >= 0:

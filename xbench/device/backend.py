@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from xbench.config.batching import Layout
+from xbench.config.batching import BatchCut
 from xbench.config.plan import Hardware
 from xbench.config.schema import Config
 from xbench.device.joining import launched_processes
@@ -67,7 +67,7 @@ class Backend(ABC):
         """A module whose backward pass averages gradients over all devices."""
 
     @abstractmethod
-    def gradient_sum(self, module: nn.Module, layout: Layout, unused: Collection[Tensor]) -> GradientSum:
+    def gradient_sum(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
         """The way to sum `module`'s gradients over a step; `unused` parameters never get one."""
 
     def place(self, module: Module) -> Module:

@@ -22,8 +22,8 @@ def pci_devices(fact: str, pci: Path | None = None) -> Iterator[tuple[str, str]]
 
 def runtime_device(pci: Path | None = None) -> str:
     """`TPU` if one is attached, else `CPU`. It reads what torch_xla reads, without its start-up time."""
-    found = any(vendor == _GOOGLE_VENDOR and model in _TPU_DEVICES for vendor, model in pci_devices("device", pci))
-    return "TPU" if found else "CPU"
+    has_tpu = any(vendor == _GOOGLE_VENDOR and model in _TPU_DEVICES for vendor, model in pci_devices("device", pci))
+    return "TPU" if has_tpu else "CPU"
 
 
 def launcher(backend: str, devices: int | None) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xbench.config.batching import Layout
+from xbench.config.batching import BatchCut
 from xbench.config.plan import Hardware
 from xbench.config.schema import Config
 from xbench.config.switches import bf16_switch
@@ -47,12 +47,12 @@ class _NativeBackend(Backend):
     def replicate(self, module: nn.Module, *, unused_parameters: bool = False) -> nn.Module:
         return module if self.world.size == 1 else Replica(module, unused_parameters=unused_parameters)
 
-    def gradient_sum(self, module: nn.Module, layout: Layout, unused: Collection[Tensor]) -> GradientSum:
+    def gradient_sum(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
         if self.compiled:
             module.compile(dynamic=False)
         if self.config.device.exact:
             used = [p for p in module.parameters() if p.requires_grad and p not in set(unused)]
-            return TreeSum(module, used, [len(passes) for passes in layout.passes], self.world.rank)
+            return TreeSum(module, used, [len(passes) for passes in cut.passes], self.world.rank)
         replica = self.replicate(module, unused_parameters=bool(unused))
         return DdpSum(replica) if isinstance(replica, Replica) else GradientSum(module)
 
@@ -138,9 +138,9 @@ class CudaBackend(_NativeBackend):
     @staticmethod
     def details() -> dict[str, Any]:
         driver = Path("/proc/driver/nvidia/version")
-        found = re.search(r"\d+\.\d+(\.\d+)?", driver.read_text()) if driver.exists() else None
+        version = re.search(r"\d+\.\d+(\.\d+)?", driver.read_text()) if driver.exists() else None
         return {
-            "driver": found and found.group(),
+            "driver": version and version.group(),
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
             "nccl": ".".join(map(str, torch.cuda.nccl.version())),

@@ -108,8 +108,8 @@ class TreeSum(GradientSum):
         _push(self._stack, _Node(index, 1, flat))
 
     def finish(self) -> Tensor:
-        own, self._stack = [node.value for node in self._stack], []
-        flat = self._root(own) if len(self._subtrees) == 1 else self._across_processes(own)
+        local_sums, self._stack = [node.value for node in self._stack], []
+        flat = self._root(local_sums) if len(self._subtrees) == 1 else self._across_processes(local_sums)
         sizes = [parameter.numel() for parameter in self._parameters]
         *gradients, totals = flat.split([*sizes, len(flat) - sum(sizes)])
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
@@ -118,21 +118,23 @@ class TreeSum(GradientSum):
 
     def _root(self, values: Sequence[Tensor]) -> Tensor:
         stack: list[_Node] = []
-        places = (place for own in self._subtrees for place in own)
-        for (first, size), value in zip(places, values, strict=True):
+        spans = (span for subtrees in self._subtrees for span in subtrees)
+        for (first, size), value in zip(spans, values, strict=True):
             _push(stack, _Node(first, size, value))
         total = stack.pop().value
         while stack:
             total = stack.pop().value.add_(total)
         return total
 
-    def _across_processes(self, own: list[Tensor]) -> Tensor:
-        processes, length = len(self._subtrees), len(own[0])
+    def _across_processes(self, local_sums: list[Tensor]) -> Tensor:
+        processes, length = len(self._subtrees), len(local_sums[0])
         width = -(-length // processes)
-        columns = [nn.functional.pad(value, (0, width * processes - length)).view(processes, width) for value in own]
-        counts = [len(places) for places in self._subtrees]
-        received = own[0].new_empty(sum(counts), width)
-        dist.all_to_all_single(received, torch.stack(columns, 1).flatten(0, 1), counts, [len(own)] * processes)
-        shares = own[0].new_empty(processes, width)
+        columns = [
+            nn.functional.pad(value, (0, width * processes - length)).view(processes, width) for value in local_sums
+        ]
+        counts = [len(subtrees) for subtrees in self._subtrees]
+        received = local_sums[0].new_empty(sum(counts), width)
+        dist.all_to_all_single(received, torch.stack(columns, 1).flatten(0, 1), counts, [len(local_sums)] * processes)
+        shares = local_sums[0].new_empty(processes, width)
         dist.all_gather(list(shares), self._root(list(received)))
         return shares.flatten()[:length]

@@ -47,7 +47,7 @@ class World:
     def connected(cls, group: Any = None, *, owned: bool) -> "World":
         """The world of the process group that has been started, once every rank is in it."""
         world = cls(dist.get_rank(), dist.get_world_size(), group, owned)
-        world.largest(0)  # or a quick rank could leave while another is still connecting to it
+        world.maximum(0)  # or a quick rank could leave while another is still connecting to it
         return world
 
     @property
@@ -61,12 +61,12 @@ class World:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def largest(self, *values: int) -> list[int]:
+    def maximum(self, *values: int) -> list[int]:
         """The largest of each value over the processes: one process asking decides for all."""
         return self.vote(*values)()
 
     def vote(self, *values: int) -> Callable[[], list[int]]:
-        """`largest` without waiting for the other processes. Call what it returns for the outcome."""
+        """`maximum` without waiting for the other processes. Call what it returns for the outcome."""
         if self.size == 1:
             return lambda: list(values)
         votes = torch.tensor(values, dtype=torch.int64)

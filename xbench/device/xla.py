@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from xbench.config.batching import Layout
+from xbench.config.batching import BatchCut
 from xbench.config.plan import Hardware
 from xbench.config.schema import Config
 from xbench.config.switches import bf16_switch
@@ -94,7 +94,7 @@ class XlaBackend(Backend):
     def replicate(self, module: nn.Module, *, unused_parameters: bool = False) -> nn.Module:
         return module  # the compiler inserts the all-reduce
 
-    def gradient_sum(self, module: nn.Module, layout: Layout, unused: Collection[Tensor]) -> GradientSum:
+    def gradient_sum(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
         return GradientSum(module)
 
     def place(self, module: Module) -> Module:

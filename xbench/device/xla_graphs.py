@@ -130,13 +130,13 @@ class XlaGraph:
             if private.sharding_of(tensor) is None:  # say now what the graph's outputs will say
                 xs.mark_sharding(tensor, self._shards.mesh, (None,) * tensor.ndim)
         buffers = private.buffer_ids([*state.values(), *tree_leaves(inputs)])
-        places = {buffer: place for place, buffer in enumerate(buffers)}
-        if len(places) < len(buffers):
+        positions = {buffer: position for position, buffer in enumerate(buffers)}
+        if len(positions) < len(buffers):
             raise NotReplayable("two tensors of the state share their memory")
 
         changed, outputs = self._outputs(state, inputs)
         operands = private.graph_inputs(outputs)
-        sources = [places.get(b, operand) for b, operand in zip(private.buffer_ids(operands), operands, strict=True)]
+        sources = [positions.get(b, operand) for b, operand in zip(private.buffer_ids(operands), operands, strict=True)]
         try:
             yield _Trace(private.graph_key(outputs), sources, changed), outputs
         finally:

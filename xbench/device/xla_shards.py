@@ -58,16 +58,16 @@ class Shards:
         order = ",".join(map(str, self.mesh.device_ids))
         return xs.XLAShardedTensor(tensor).sharding_spec == f"{{devices=[{tiles}]{order}}}"
 
-    def read(self, tensor: Tensor, gather: Callable[[Any], list] = lambda own: [own]) -> Tensor:
+    def read(self, tensor: Tensor, gather: Callable[[Any], list] = lambda local: [local]) -> Tensor:
         """A CPU copy of a split tensor, with zeros for the parts of hosts that `gather` does not reach.
 
         `.cpu()` would compile a gather on the devices, anew each time.
         """
         xm.wait_device_ops()
-        own = [(tuple(shard.indices), shard.data) for shard in xs.XLAShardedTensor(tensor).local_shards]
+        local = [(tuple(shard.indices), shard.data) for shard in xs.XLAShardedTensor(tensor).local_shards]
         whole = torch.zeros(tensor.shape, dtype=tensor.dtype)
-        for place, padded in chain.from_iterable(gather(own)):
-            whole[place] = padded[tuple(map(slice, whole[place].shape))]
+        for region, padded in chain.from_iterable(gather(local)):
+            whole[region] = padded[tuple(map(slice, whole[region].shape))]
         return whole
 
     def _send(self, tensor: Tensor, axis: str | None) -> Tensor:

@@ -20,7 +20,7 @@ _TORCH = Path(torch.__file__).parent
 class _HostWork(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[str] = []
+        self.refusals: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name = func.overloadpacket.__name__
@@ -32,7 +32,7 @@ class _HostWork(TorchDispatchMode):
         return result
 
     def _refuse(self, reason: str) -> None:
-        self.found.append(reason)  # the traced code may catch the exception
+        self.refusals.append(reason)  # the traced code may catch the exception
         raise NotReplayable(reason)
 
 
@@ -65,7 +65,7 @@ def refusing_host_work() -> Iterator[None]:
     before, watch = _fallbacks(), _HostWork()
     with watch:
         yield
-    if watch.found:
-        raise NotReplayable(watch.found[0])
+    if watch.refusals:
+        raise NotReplayable(watch.refusals[0])
     if on_cpu := [name for name, count in _fallbacks().items() if count != before.get(name)]:
         raise NotReplayable(f"torch_xla computes {', '.join(on_cpu)} on the host")

@@ -64,10 +64,10 @@ class GroupedBatchNorm(nn.Module):
         return self.act(self.drop(y))
 
     def _group_by_group(self, x: Tensor) -> Tensor:
-        y, found = normalise_groups(
+        y, measured = normalise_groups(
             x, self.weight, self.bias, self.samples.bn_groups, self.eps, self.running_mean.dtype
         )
-        self.statistics = found.flatten(1)
+        self.statistics = measured.flatten(1)
         return y
 
     def _all_groups_at_once(self, x: Tensor) -> Tensor:
@@ -78,8 +78,8 @@ class GroupedBatchNorm(nn.Module):
         axes = (1, *range(3, grouped.ndim))
 
         def group_mean(values: Tensor) -> Tensor:
-            own = values.mean(axes, keepdim=True)
-            return spanning.mean(own) if spanning else own
+            means = values.mean(axes, keepdim=True)
+            return spanning.mean(means) if spanning else means
 
         mean = group_mean(grouped)
         centred = grouped - mean
@@ -103,8 +103,8 @@ def weighted_statistics(layers: Sequence[GroupedBatchNorm], sample_weights: Tens
 
 def update_running_statistics(layers: Sequence[GroupedBatchNorm], statistics: Tensor) -> None:
     running = [buffer for layer in layers for buffer in (layer.running_mean, layer.running_var)]
-    found = statistics.to(running[0].dtype).split([len(buffer) for buffer in running])
-    torch._foreach_lerp_(running, found, [layer.momentum for layer in layers for _ in range(2)])
+    measured = statistics.to(running[0].dtype).split([len(buffer) for buffer in running])
+    torch._foreach_lerp_(running, measured, [layer.momentum for layer in layers for _ in range(2)])
     torch._foreach_add_([layer.num_batches_tracked for layer in layers], 1)
 
 
@@ -114,6 +114,6 @@ def moved_statistics(
     """`update_running_statistics` as a function: the next value of each buffer, given its present one."""
     running = [(buffer, layer.momentum) for layer in layers for buffer in (layer.running_mean, layer.running_var)]
     moved = {layer.num_batches_tracked: value_of(layer.num_batches_tracked) + 1 for layer in layers}
-    for (buffer, momentum), found in zip(running, statistics.split([len(b) for b, _ in running]), strict=True):
-        moved[buffer] = value_of(buffer).lerp(found.to(buffer.dtype), momentum)
+    for (buffer, momentum), measured in zip(running, statistics.split([len(b) for b, _ in running]), strict=True):
+        moved[buffer] = value_of(buffer).lerp(measured.to(buffer.dtype), momentum)
     return moved

@@ -20,12 +20,12 @@ def normalise_groups(
     # Exact mode keeps the rounding of autograd's backward pass, on which its stored runs depend.
     if groups > 1 and usual_layout and not torch.are_deterministic_algorithms_enabled():
         return _WithoutCopies.apply(x, weight, bias, groups, eps)
-    found = x.new_zeros(groups, 2, x.shape[1], dtype=statistics_dtype)
+    measured = x.new_zeros(groups, 2, x.shape[1], dtype=statistics_dtype)
     parts = [
         batch_norm(rows, mean, var, weight, bias, True, 1.0, eps)
-        for rows, (mean, var) in zip(x.chunk(groups) if groups > 1 else [x], found, strict=True)
+        for rows, (mean, var) in zip(x.chunk(groups) if groups > 1 else [x], measured, strict=True)
     ]
-    return torch.cat(parts) if groups > 1 else parts[0], found
+    return torch.cat(parts) if groups > 1 else parts[0], measured
 
 
 class _WithoutCopies(torch.autograd.Function):
@@ -38,15 +38,15 @@ class _WithoutCopies(torch.autograd.Function):
         wide = torch.promote_types(x.dtype, torch.float32)
         scale, shift = (None if tensor is None else tensor.to(wide) for tensor in (weight, bias))
         y = torch.empty_like(x)
-        found, saved = (x.new_zeros(groups, 2, x.shape[1], dtype=wide) for _ in range(2))
+        measured, saved = (x.new_zeros(groups, 2, x.shape[1], dtype=wide) for _ in range(2))
         for rows, out, (mean, var), (centre, spread) in zip(
-            x.chunk(groups), y.chunk(groups), found, saved, strict=True
+            x.chunk(groups), y.chunk(groups), measured, saved, strict=True
         ):
             torch.native_batch_norm(rows, scale, shift, mean, var, True, 1.0, eps, out=(out, centre, spread))
         context.save_for_backward(x, scale, saved)
         context.eps = eps
-        context.mark_non_differentiable(found)
-        return y, found
+        context.mark_non_differentiable(measured)
+        return y, measured
 
     @staticmethod
     @once_differentiable
@@ -57,9 +57,9 @@ class _WithoutCopies(torch.autograd.Function):
         any_scale = torch.ones_like(mean[0]) if scale is None else scale
         sums = [
             torch.ops.aten.native_batch_norm_backward(
-                own, rows, any_scale, None, None, *statistics, True, context.eps, [False, True, True]
+                part, rows, any_scale, None, None, *statistics, True, context.eps, [False, True, True]
             )[1:]
-            for own, rows, statistics in zip(gradient.chunk(groups), x.chunk(groups), saved, strict=True)
+            for part, rows, statistics in zip(gradient.chunk(groups), x.chunk(groups), saved, strict=True)
         ]
         of_scale, of_shift = (torch.stack(parts) for parts in zip(*sums, strict=True))
 

@@ -60,7 +60,7 @@ def key_model(module: nn.Module, image_size: int, *, traced: bool = False, watch
         layer.statistics = None
     reached = _leaves(outputs)
     unused = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in reached]
-    context = functional if functional.place.calls else nullcontext()
+    context = functional if functional.site.calls else nullcontext()
     varies = "the model draws random numbers that xbench does not key" if draws else None
     if before and not varies:
         varies = before.describe_change(PythonState.of(module))

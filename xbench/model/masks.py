@@ -1,6 +1,6 @@
-"""Drop-path and dropout whose masks are a function of (seed, step, slot, place in the model).
+"""Drop-path and dropout whose masks are a function of (seed, step, slot, position in the model).
 
-The host draws one key for each sample and place. The device expands it with int32 arithmetic that
+The host draws one key for each sample and site. The device expands it with int32 arithmetic that
 is exact on the CPU, CUDA and XLA.
 """
 
@@ -22,7 +22,7 @@ _KEY_BITS = 31
 
 
 @dataclass(eq=False)
-class Place:
+class DropSite:
     """Where a model drops. Each call in one forward pass has its own column of the keys."""
 
     first: int = 0
@@ -37,41 +37,41 @@ class Samples:
     keys: Tensor = field(default_factory=lambda: torch.zeros(0, 1, dtype=torch.int32))
     bn_groups: int = 1
     spanning: "SpanningGroups | None" = None
-    places: list[Place] = field(default_factory=list)
-    counting: bool = False  # in the first forward pass, which finds out how often each place is called
+    sites: list[DropSite] = field(default_factory=list)
+    counting: bool = False  # in the first forward pass, which finds out how often each site is called
 
-    def new_place(self) -> Place:
-        self.places.append(Place())
-        return self.places[-1]
+    def new_site(self) -> DropSite:
+        self.sites.append(DropSite())
+        return self.sites[-1]
 
     def assign_columns(self) -> None:
         first = 0
-        for place in self.places:
-            place.first, first = first, first + place.calls
+        for site in self.sites:
+            site.first, first = first, first + site.calls
         self.counting = False
 
     def draw(self, seed: int, step: int, slots: range) -> Tensor:
         """The keys of some slots, on the host."""
-        words = keyed.bits(seed, "masks", step, slots, max(1, sum(place.calls for place in self.places)))
+        words = keyed.bits(seed, "masks", step, slots, max(1, sum(site.calls for site in self.sites)))
         return torch.from_numpy((words >> np.uint64(64 - _KEY_BITS)).astype(np.int32))
 
     def begin(self, keys: Tensor, bn_group: int | None, spanning: "SpanningGroups | None" = None) -> None:
         self.keys, self.bn_groups, self.spanning = keys, len(keys) // (bn_group or len(keys)), spanning
-        for place in self.places:
-            place.cursor = 0
+        for site in self.sites:
+            site.cursor = 0
 
-    def drop(self, place: Place, x: Tensor, rate: float, mask_dims: int | None, rescale: bool = True) -> Tensor:
+    def drop(self, site: DropSite, x: Tensor, rate: float, mask_dims: int | None, rescale: bool = True) -> Tensor:
         """Zero parts of `x`; the mask varies over its first `mask_dims` dimensions (None: all)."""
         rows = self.keys.shape[0]
         if self.counting:
-            place.calls += 1
-        if x.ndim == 0 or x.shape[0] % rows or not place.calls:
+            site.calls += 1
+        if x.ndim == 0 or x.shape[0] % rows or not site.calls:
             return _unkeyed(x, rate, mask_dims, rescale)
         if self.counting:
             return x
-        words = self.keys[:, place.first + place.cursor]
-        if place.calls > 1:
-            place.cursor = (place.cursor + 1) % place.calls
+        words = self.keys[:, site.first + site.cursor]
+        if site.calls > 1:
+            site.cursor = (site.cursor + 1) % site.calls
         shape = x.shape[:mask_dims]
         if shape.numel() > rows:
             words = _expand(words, shape.numel() // rows)
@@ -109,11 +109,11 @@ class KeyedDrop(nn.Module):
 
     def __init__(self, samples: Samples, p: float, mask_dims: int | None, rescale: bool = True) -> None:
         super().__init__()
-        self.samples, self.place = samples, samples.new_place()
+        self.samples, self.site = samples, samples.new_site()
         self.p, self.mask_dims, self.rescale = p, mask_dims, rescale
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.samples.drop(self.place, x, self.p, self.mask_dims, self.rescale) if self.training else x
+        return self.samples.drop(self.site, x, self.p, self.mask_dims, self.rescale) if self.training else x
 
 
 class KeyedFunctionalDropout(TorchFunctionMode):
@@ -121,9 +121,9 @@ class KeyedFunctionalDropout(TorchFunctionMode):
 
     def __init__(self, samples: Samples) -> None:
         super().__init__()
-        self.samples, self.place = samples, samples.new_place()
+        self.samples, self.site = samples, samples.new_site()
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is nn.functional.dropout and kwargs and kwargs["training"] and kwargs["p"] > 0:
-            return self.samples.drop(self.place, args[0], kwargs["p"], None)
+            return self.samples.drop(self.site, args[0], kwargs["p"], None)
         return func(*args, **(kwargs or {}))

@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 from torch import Tensor, nn
 
-from xbench.model.masks import Place, Samples
+from xbench.model.masks import DropSite, Samples
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 # Their code keeps nothing that steers a model but random generators, which are watched apart.
@@ -59,7 +59,7 @@ class PythonState:
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    if isinstance(value, Samples | Place):  # the step sets these from its inputs
+    if isinstance(value, Samples | DropSite):  # the step sets these from its inputs
         return ()
     if isinstance(value, Tensor):
         return id(value), value._version, value.tolist() if value.is_cpu and value.numel() < 1000 else None

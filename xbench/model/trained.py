@@ -23,15 +23,15 @@ class Trained:
     step: int | None
     epoch: int | None
 
-    def classes_for(self, found: Sequence[str]) -> list[str]:
-        """The names of the outputs, given the class folders `found` in the data."""
-        if self.classes and set(found) <= set(self.classes):
+    def classes_for(self, folders: Sequence[str]) -> list[str]:
+        """The names of the outputs, given the class folders in the data."""
+        if self.classes and set(folders) <= set(self.classes):
             return self.classes
-        renamed = self.classes and not set(found) & set(self.classes)
+        renamed = self.classes and not set(folders) & set(self.classes)
         guessed = self.classes is None or (renamed and self.classes == _imagenet_classes(self.outputs))
-        if guessed and len(found) == self.outputs:
-            return list(found)
-        unknown = [name for name in found if name not in (self.classes or ())]
+        if guessed and len(folders) == self.outputs:
+            return list(folders)
+        unknown = [name for name in folders if name not in (self.classes or ())]
         raise UserError(
             f"{self.config.model.name} has {self.outputs} outputs, and none is known to be the class {unknown[0]!r}"
             f"{f' (its first is {self.classes[0]!r})' if self.classes else ''}. "

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from xbench.errors import UserError
 from xbench.record import run
-from xbench.record.tensors import read_tensors, under
+from xbench.record.tensors import read_tensors, select_prefix
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
@@ -60,7 +60,7 @@ def read_weights(location: str | Path, ema: bool = False) -> Weights:
     if path.suffix == ".safetensors":
         tensors, header = read_tensors(path)
         if "state" in header:
-            tensors = under("ema/" if ema else "model/", tensors)
+            tensors = select_prefix("ema/" if ema else "model/", tensors)
         elif ema and path.name != run.EMA_WEIGHTS:
             tensors = {}
     else:
@@ -76,8 +76,8 @@ def _unpickle(path: Path) -> Any:
         with torch.serialization.safe_globals([argparse.Namespace, type(Path())]):  # the scripts store their flags
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"holds a pickled {found[1]}, and loading that would run code" if found else "is not a checkpoint"
+        pickled = re.search(r"GLOBAL (\S+)", str(error))
+        cause = f"holds a pickled {pickled[1]}, and loading that would run code" if pickled else "is not a checkpoint"
         raise UserError(f"{path} {cause}; where you trust it, save its state dict alone") from error
     except (RuntimeError, EOFError, OSError, IndexError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise UserError(f"{path} is damaged or not a checkpoint: {error}") from error
@@ -87,8 +87,8 @@ def _state_dict(content: Any, ema: bool) -> dict[str, Tensor]:
     if not isinstance(content, dict):
         return {}
     keys = ("state_dict_ema", "model_ema") if ema else ("state_dict", "model")
-    found = next((content[key] for key in keys if isinstance(content.get(key), dict)), {} if ema else content)
-    return {name: value for name, value in found.items() if isinstance(value, Tensor) and name != "n_averaged"}
+    state = next((content[key] for key in keys if isinstance(content.get(key), dict)), {} if ema else content)
+    return {name: value for name, value in state.items() if isinstance(value, Tensor) and name != "n_averaged"}
 
 
 def head_names(module: Any) -> list[str]:

@@ -19,7 +19,7 @@ from xbench.record import run
 from xbench.record.checkpoints import Checkpoint, latest_checkpoint
 from xbench.record.identity import differences, identity, recipe_hash
 from xbench.record.lock import LOCK, locked
-from xbench.record.tensors import under
+from xbench.record.tensors import select_prefix
 
 _OURS = (run.CONFIG, run.STEPS, run.EVALS, run.TIMING, run.WEIGHTS, run.EMA_WEIGHTS, run.CHECKPOINTS)
 
@@ -46,18 +46,18 @@ def claim(config: Config, data: dict[str, Any], held: ExitStack, warn: Callable[
     except OSError as error:
         raise UserError(f"run.dir cannot be written: {error}") from error
     held.callback(_remove_if_unused, folder)
-    found = _inspect(folder, config, data)  # again, now that nobody else can change it
-    if found.manifest is None or found.finished:
-        return found
+    claimed = _inspect(folder, config, data)  # again, now that nobody else can change it
+    if claimed.manifest is None or claimed.finished:
+        return claimed
     for leftover in (*folder.glob(f".*{PARTIAL_SUFFIX}"), *folder.glob(f"{run.CHECKPOINTS}/.*{PARTIAL_SUFFIX}")):
         leftover.unlink()
     checkpoint = latest_checkpoint(folder / run.CHECKPOINTS, warn)
-    saved = max(leg["end_step"] for leg in found.manifest["legs"])
+    saved = max(leg["end_step"] for leg in claimed.manifest["legs"])
     if checkpoint is None and saved:
         raise UserError(
             f"{folder} reached step {saved}, but {run.CHECKPOINTS}/ is gone. Restore it, or choose a new run.dir"
         )
-    return Claim(folder, found.manifest, checkpoint)
+    return Claim(folder, claimed.manifest, checkpoint)
 
 
 def own_model_name(own: nn.Module | None) -> str | None:
@@ -71,7 +71,9 @@ def check_same_model(found: Claim, own: nn.Module | None) -> None:
     old: dict[str, Any] = {"the model": found.manifest["own_model"] or "model.name"}
     new: dict[str, Any] = {"the model": own_model_name(own) or "model.name"}
     if own is not None and old == new and (found.checkpoint or (found.dir / run.WEIGHTS).exists()):
-        weights = under("model/", found.checkpoint.tensors) if found.checkpoint else run.Run.open(found.dir).weights()
+        weights = (
+            select_prefix("model/", found.checkpoint.tensors) if found.checkpoint else run.Run.open(found.dir).weights()
+        )
         old, new = ({name: list(t.shape) for name, t in state.items()} for state in (weights, own.state_dict()))
     if changes := differences(old, new):
         raise UserError(f"{found.dir} holds a run of another model:{changes}\nUndo that, or choose a new run.dir")

@@ -60,8 +60,8 @@ class _WeightsAndBiases:
 
 def check_trackers(config: Config) -> None:
     for key, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
-        found = find_spec(package)
-        if getattr(config.run, key) and not (found and found.origin):  # a folder of that name is not the package
+        spec = find_spec(package)
+        if getattr(config.run, key) and not (spec and spec.origin):  # a folder of that name is not the package
             raise UserError(f"run.{key} needs the {package} package: install xbench with its `{package}` extra")
 
 

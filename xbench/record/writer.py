@@ -22,7 +22,7 @@ from xbench.record.checkpoints import Checkpoint, prune, write_checkpoint
 from xbench.record.claim import Claim
 from xbench.record.environment import describe_environment
 from xbench.record.identity import recipe_hash
-from xbench.record.tensors import under, write_tensors
+from xbench.record.tensors import select_prefix, write_tensors
 from xbench.record.trackers import open_trackers
 
 _LOGS = {run.STEPS: "train", run.EVALS: "val", run.TIMING: "speed", run.UNREADABLE: None}  # to tracker sections
@@ -95,7 +95,7 @@ class RunWriter:
         epoch = checkpoint.step // self._leg["plan"]["steps_per_epoch"]
         header = {"step": checkpoint.step, "epoch": epoch, "classes": self._manifest["data"]["classes"]}
         for name, prefix in ((run.WEIGHTS, "model/"), (run.EMA_WEIGHTS, "ema/")):
-            if weights := under(prefix, checkpoint.tensors):
+            if weights := select_prefix(prefix, checkpoint.tensors):
                 write_tensors(self.dir / name, weights, header)
         write_checkpoint(self.dir / run.CHECKPOINTS, checkpoint, header)
         self._leg["end_step"], self._manifest["best_step"] = checkpoint.step, best_step

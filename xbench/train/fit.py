@@ -94,7 +94,7 @@ def _train_leg(step: TrainStep, splits: Splits, found: Claim, facts: dict[str, A
         _announce_resume(found, plan.hardware.precision, display)
 
     writer = RunWriter(found, plan, facts, backend.details()) if backend.world.is_main else None
-    slots, workers, pinned = plan.layout.slots(backend.world.rank), backend.hardware.workers, backend.pin_memory
+    slots, workers, pinned = plan.cut.slots(backend.world.rank), backend.hardware.workers, backend.pin_memory
     status = "failed"
     with ExitStack() as until_saved:
         try:
@@ -102,7 +102,7 @@ def _train_leg(step: TrainStep, splits: Splits, found: Claim, facts: dict[str, A
                 TrainLoader(config, splits.train, steps, slots, workers=workers, pin_memory=pinned) as batches,
                 display.steps(steps),
             ):
-                evaluator = Evaluator(config, splits.val, plan.layout.rows, backend, replay=plan.replay is not None)
+                evaluator = Evaluator(config, splits.val, plan.cut.rows, backend, replay=plan.replay is not None)
                 journal = Journal(plan, backend, writer, display)
                 loop = Loop(step, Schedule(config, plan.steps_per_epoch), evaluator, journal, writer, display)
                 if found.checkpoint:
@@ -115,7 +115,7 @@ def _train_leg(step: TrainStep, splits: Splits, found: Claim, facts: dict[str, A
             if writer:
                 writer.close(status)
         # This also waits for the last save, since a launcher ends every process once one exits.
-        (signal,) = backend.world.largest(request.signal)
+        (signal,) = backend.world.maximum(request.signal)
     resume = "" if status == "finished" else f"; add run.dir={found.dir} to the command to resume"
     display.say(f"{status}: saved in {found.dir}{resume}")
     return Result(found.dir, status, loop.last_eval, signal)

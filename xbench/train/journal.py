@@ -94,7 +94,7 @@ class Journal:
         return f"the gradient is not finite (norm {norm})" if self._skips > allowed else None
 
     def _report_speed(self, lines: list[run.Line]) -> None:
-        now, last, batch = time.perf_counter(), lines[-1], self._plan.layout.global_batch
+        now, last, batch = time.perf_counter(), lines[-1], self._plan.cut.global_batch
         rate, wait = len(lines) / (now - self._since), self._waited / (now - self._since)
         self._since, self._waited = now, 0.0
         speed = {"step": last["step"], "images_per_s": round(rate * batch, 1), "data_wait": round(wait, 4)}

@@ -104,7 +104,7 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, tensors: dict[s
     state = {index.get(name, name): value for name, value in decode(tree["state"]).items()}
     optimizer.load_state_dict({"state": state, "param_groups": groups})
     for parameter in names:
-        own = optimizer.state.get(parameter, {}) if not parameter.is_contiguous() else {}
-        for key, value in own.items():  # a fused kernel needs the state in a channels-last parameter's layout
+        slots = optimizer.state.get(parameter, {}) if not parameter.is_contiguous() else {}
+        for key, value in slots.items():  # a fused kernel needs the state in a channels-last parameter's layout
             if isinstance(value, Tensor) and value.shape == parameter.shape:
-                own[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                slots[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from xbench.config import resolve
-from xbench.config.batching import bn_group, lay_out, steps_per_epoch
+from xbench.config.batching import bn_group, cut_batch, steps_per_epoch
 from xbench.config.plan import Hardware, Plan
 from xbench.config.preprocessing import published_config
 from xbench.config.scaling import scale
@@ -93,11 +93,11 @@ def plan_run(
     group = bn_group(config) if model.batch_norms else None
     if group == 1:
         raise UserError("BatchNorm needs groups of 2 or more samples; raise train.global_batch or model.bn_group")
-    layout = lay_out(config, hardware.processes, hardware.devices, static=hardware.static_shapes, group=group or 1)
+    cut = cut_batch(config, hardware.processes, hardware.devices, static=hardware.static_shapes, group=group or 1)
     images, classes = (len(train), len(train.classes)) if train else (None, None)
     notes = (*built.notes, *model.notes, *_cautions(config, hardware, images))
     parameters = sum(parameter.numel() for parameter in model.module.parameters())
-    plan = Plan(config, hardware, layout, parameters, group, images, classes, notes)
+    plan = Plan(config, hardware, cut, parameters, group, images, classes, notes)
     if hardware.static_shapes:
         reason = model.varies if config.device.replay else "device.replay=false"
         plan = replace(plan, why_not_replayed=reason)

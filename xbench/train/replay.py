@@ -85,8 +85,8 @@ class ReplayedStep:
         model, optimizer = module_tensors(self._task.model, MODEL), self._rule.optimizer
         self._state = model | (module_tensors(self._ema.module, EMA) if self._ema else {}) | self._sums
         for name, weight in model.items():
-            own = optimizer.state.get(weight, {})
-            self._state |= {slot_name(name, key): value for key, value in own.items() if self._rule.is_slot(key)}
+            slots = optimizer.state.get(weight, {})
+            self._state |= {slot_name(name, key): value for key, value in slots.items() if self._rule.is_slot(key)}
         if self._rule.starts_from_zeros:  # so that the first step needs no graph of its own
             self._adopt(self._zeros({name: like for name, like in self._new_slots.items() if name not in self._state}))
         self._count = self._rule.load_count()
@@ -104,7 +104,7 @@ class ReplayedStep:
 
     def _try(self) -> tuple[Graph | None, Graph]:
         tracer, function, blank = self._tracer, self._function, self._blank
-        if self._plan.layout.accumulation == 1:
+        if self._plan.cut.accumulation == 1:
             return None, self._tried(tracer.graph(function), blank, self._scalars(1))
 
         changed = tracer.graph(self._first_pass).check(self._state, blank)
@@ -157,10 +157,10 @@ class ReplayedStep:
 
     def _group_membership(self) -> list[Tensor]:
         """Each row's BatchNorm group, if a device's rows are not whole groups."""
-        group, layout, world = self._plan.bn_group, self._plan.layout, self._backend.world
-        if not group or layout.micro_batch % group == 0:
+        group, cut, world = self._plan.bn_group, self._plan.cut, self._backend.world
+        if not group or cut.micro_batch % group == 0:
             return []
-        membership = torch.eye(layout.rows * world.size // group).repeat_interleave(group, 0)
+        membership = torch.eye(cut.rows * world.size // group).repeat_interleave(group, 0)
         return list(self._backend.send(membership.chunk(world.size)[world.rank]))
 
     def _scalars(self, step: int) -> Tensor:

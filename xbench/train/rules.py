@@ -65,11 +65,11 @@ class _WrittenRule(Rule):
 
     def update(self, state: Tensors, gradients: Tensors, scalars: list[dict[str, Number]]) -> Tensors:
         new: Tensors = {}
-        for group, all_names, own in zip(self.optimizer.param_groups, self.weights_by_group, scalars, strict=True):
+        for group, all_names, numbers in zip(self.optimizer.param_groups, self.weights_by_group, scalars, strict=True):
             if names := [name for name in all_names if name in gradients]:
                 slots = {slot: TensorList(_slot(state, names, slot)) for slot in self._slots(group)}
                 weights, grads = TensorList(state[n] for n in names), TensorList(gradients[n] for n in names)
-                weights, slots = self._update(group, weights, grads, slots, own)
+                weights, slots = self._update(group, weights, grads, slots, numbers)
                 new.update(zip(names, weights, strict=True))
                 for slot, values in slots.items():
                     new.update(zip((slot_name(name, slot) for name in names), values, strict=True))
@@ -152,11 +152,11 @@ class Adam(_TwoMoments):
         return weights - direction * scalars["lr"], slots
 
     def load_count(self) -> int:
-        return max((int(own.get("step", 0)) for own in self.optimizer.state.values()), default=0)
+        return max((int(slots.get("step", 0)) for slots in self.optimizer.state.values()), default=0)
 
     def store_count(self, count: int) -> None:
-        for own in self.optimizer.state.values():
-            own["step"] = torch.tensor(float(count))
+        for slots in self.optimizer.state.values():
+            slots["step"] = torch.tensor(float(count))
 
 
 class Lamb(_TwoMoments):

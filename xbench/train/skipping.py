@@ -30,7 +30,7 @@ class SkippingUpdate:
         state = {name: self._weights[name] for name in gradients}
         for name in gradients:
             state |= {slot_name(name, key): value for key, value in slots.get(state[name], {}).items()}
-        scalars = [{name: _narrow(value) for name, value in own.items()} for own in rule.scalars(self._count + 1)]
+        scalars = [{name: _narrow(value) for name, value in group.items()} for group in rule.scalars(self._count + 1)]
         for name, value in rule.update(state, gradients, scalars).items():
             if name not in state:
                 weight, slot = split_slot_name(name)

@@ -17,7 +17,7 @@ from xbench.errors import UserError
 from xbench.model.batchnorm import update_running_statistics
 from xbench.model.keying import KeyedModel
 from xbench.record.checkpoints import Checkpoint
-from xbench.record.tensors import under
+from xbench.record.tensors import select_prefix
 from xbench.train.ema import Ema
 from xbench.train.forward import Forward, eval_mode
 from xbench.train.optimizer import build_optimizer, load_optimizer_state, optimizer_state, set_lr
@@ -43,7 +43,7 @@ class TrainStep:
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         unused = [self.model.get_parameter(name) for name in model.unused]
         self.task = Task(plan, model, teacher, backend)
-        self.sum = backend.gradient_sum(self.task, plan.layout, unused)
+        self.sum = backend.gradient_sum(self.task, plan.cut, unused)
         self._spent_gradients: list[Tensor | None] = []
         self._replayed: ReplayedStep | None = None
         self._skipping: SkippingUpdate | None = None
@@ -72,7 +72,7 @@ class TrainStep:
             return
         self.plan = replace(self.plan, replay=self._replayed.describe())
         size = self.config.data.eval_size or 0
-        (blank,) = self.backend.send(torch.zeros(self.plan.layout.rows, size, size, 3, dtype=torch.uint8))
+        (blank,) = self.backend.send(torch.zeros(self.plan.cut.rows, size, size, 3, dtype=torch.uint8))
         try:
             with eval_mode(self.model):
                 Forward(self.model, self.task.normalise, self.backend).replayed(blank)
@@ -128,17 +128,17 @@ class TrainStep:
 
     def passes(self, batch: Batch) -> Iterator[tuple[Inputs, bool]]:
         """Each pass's inputs on the device, and whether it is the last."""
-        layout, rank = self.plan.layout, self.backend.world.rank
-        slots, passes = layout.slots(rank), layout.passes[rank]
-        weights = torch.full((len(slots),), 1 / layout.global_batch)
+        cut, rank = self.plan.cut, self.backend.world.rank
+        slots, passes = cut.slots(rank), cut.passes[rank]
+        weights = torch.full((len(slots),), 1 / cut.global_batch)
         keys = self.keyed.samples.draw(self.config.seed, batch.step, slots)
         whole = Inputs(batch.images, batch.labels, batch.partner_labels, batch.lam, weights, keys)
         for number, own in enumerate(passes, 1):
-            rows = (pad_rows(t[own.start - slots.start : own.stop - slots.start], layout.padded_rows) for t in whole)
+            rows = (pad_rows(t[own.start - slots.start : own.stop - slots.start], cut.padded_rows) for t in whole)
             yield Inputs(*self.backend.send(*rows)), number == len(passes)
 
     def _blank_pass(self) -> Inputs:
-        rows, size = len(self.plan.layout.slots(self.backend.world.rank)), self.config.data.image_size or 0
+        rows, size = len(self.plan.cut.slots(self.backend.world.rank)), self.config.data.image_size or 0
         images, labels = torch.zeros(rows, size, size, 3, dtype=torch.uint8), torch.zeros(rows, dtype=torch.int64)
         inputs, _ = next(self.passes(Batch(0, images, labels, labels, torch.ones(rows), 0, ())))
         return inputs
@@ -156,11 +156,11 @@ class TrainStep:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         try:
-            self.model.load_state_dict(under(MODEL, checkpoint.tensors))
+            self.model.load_state_dict(select_prefix(MODEL, checkpoint.tensors))
         except RuntimeError as error:
             raise UserError(f"run.dir holds another model's checkpoint: {error}") from error
         if self.ema:
-            self.ema.module.load_state_dict(under(EMA, checkpoint.tensors))
+            self.ema.module.load_state_dict(select_prefix(EMA, checkpoint.tensors))
         load_optimizer_state(self.optimizer, self.model, checkpoint.tensors, checkpoint.state["optimizer"])
         if checkpoint.state["loss_scale"]:
             self.scaler.load_state_dict(checkpoint.state["loss_scale"])

@@ -32,8 +32,8 @@ class TracedRule(Rule):
         for name in (name for name in state if name.startswith(OPTIMIZER)):
             owner, slot = split_slot_name(name)
             twin.state[self._weights[owner]][slot] = state[name].clone()
-        for group, own in zip(twin.param_groups, scalars, strict=True):
-            group["lr"] = own["lr"]
+        for group, numbers in zip(twin.param_groups, scalars, strict=True):
+            group["lr"] = numbers["lr"]
         try:
             with holding(weights, state):
                 for name, weight in weights.items():

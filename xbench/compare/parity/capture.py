@@ -53,26 +53,26 @@ class _Outputs:
 
 def capture(step: TrainStep, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor], float]:
     """Outputs, gradient sketches, and the relative change in a gradient when one ReLU flips. No update is made."""
-    backend, layout, watch = step.backend, step.plan.layout, _Outputs(step)
+    backend, cut, watch = step.backend, step.plan.cut, _Outputs(step)
     try:
         step.gradients(batch)
     finally:
         for hook in watch.hooks:
             hook.remove()
-    passes = layout.passes[backend.world.rank]
-    wanted = set(np.linspace(0, layout.global_batch - 1, _SLOTS).astype(int).tolist())
-    own = []
+    passes = cut.passes[backend.world.rank]
+    wanted = set(np.linspace(0, cut.global_batch - 1, _SLOTS).astype(int).tolist())
+    local_outputs = []
     for slots, kept in zip(passes, watch.passes[-len(passes) :], strict=True):
         rows = [row for row, slot in enumerate(slots) if slot in wanted]
-        own.append({name: backend.fetch_samples(values)[rows].numpy() for name, values in kept.items()})
-    parts = [part for rank in backend.world.gather(own) for part in rank]
+        local_outputs.append({name: backend.fetch_samples(values)[rows].numpy() for name, values in kept.items()})
+    parts = [part for rank in backend.world.gather(local_outputs) for part in rank]
     outputs = {name: torch.from_numpy(np.concatenate([part[name] for part in parts])) for name in parts[0]}
 
     named = {name: p.grad for name, p in reversed(list(step.model.named_parameters())) if p.grad is not None}
     fetched = zip(named, backend.fetch(list(named.values())), strict=True)
     gradients = {name: _sketch(name, gradient) / step.scaler.get_scale() for name, gradient in fetched}
     step.optimizer.zero_grad()
-    return outputs, gradients, 1 / math.sqrt(watch.smallest_kink * layout.global_batch)
+    return outputs, gradients, 1 / math.sqrt(watch.smallest_kink * cut.global_batch)
 
 
 def _sketch(name: str, gradient: Tensor) -> Tensor:

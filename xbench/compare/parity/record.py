@@ -45,13 +45,13 @@ def record(config: Config, steps: int) -> Recording:
         initial_weights = share_weights(model.module, backend.world)
         step, schedule = make_step(plan, model, splits, backend), Schedule(config, plan.steps_per_epoch)
         step.scaler = backend.precision.loss_scaler(_SAFE_LOSS_SCALE)
-        wanted, slots, lines = range(min(steps, plan.total_steps)), plan.layout.slots(backend.world.rank), []
+        wanted, slots, lines = range(min(steps, plan.total_steps)), plan.cut.slots(backend.world.rank), []
         with TrainLoader(config, splits.train, wanted, slots, workers=backend.hardware.workers) as batches:
             for batch in batches:
                 if batch.step == 0:
                     outputs, gradients, one_flip = capture(step, batch)
                     with _perturbed(step):
-                        shaken = capture(step, batch)
+                        perturbed = capture(step, batch)
                 if batch.step == wanted[-1]:
                     before = _weights(step)
                 lr = schedule(batch.step)
@@ -65,7 +65,7 @@ def record(config: Config, steps: int) -> Recording:
             "steps": lines,
             "sensitivity": {
                 part: {name: min(1.0, relative_error(value, moved[name])) for name, value in values.items()}
-                for part, values, moved in (("outputs", outputs, shaken[0]), ("gradients", gradients, shaken[1]))
+                for part, values, moved in (("outputs", outputs, perturbed[0]), ("gradients", gradients, perturbed[1]))
             },
             "one_flip": one_flip,
             "fragile": list(fragile_settings(step, before, _weights(step), lr, norm or 0.0)),

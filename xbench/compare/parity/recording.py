@@ -9,7 +9,7 @@ from torch import Tensor
 from xbench.compare.side import Side
 from xbench.config import Config, override
 from xbench.errors import UserError
-from xbench.record.tensors import read_tensors, under, write_tensors
+from xbench.record.tensors import read_tensors, select_prefix, write_tensors
 
 FORMAT_VERSION = 1
 
@@ -45,7 +45,7 @@ class Recording:
             raise UserError(f"{path} was not made by `xbench parity --record`")
         if header["parity_version"] > FORMAT_VERSION:
             raise UserError(f"{path} has format version {header['parity_version']}; upgrade xbench to read it")
-        stored = {part: under(f"{part}/", tensors) for part in ("outputs", "gradients")}
+        stored = {part: select_prefix(f"{part}/", tensors) for part in ("outputs", "gradients")}
         outputs, gradients = ({name: stored[part][name] for name in header["order"][part]} for part in stored)
         return cls(outputs, gradients, header["facts"])
 

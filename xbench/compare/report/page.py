@@ -43,7 +43,7 @@ def render(runs: Sequence[Run], title: str = "xbench report") -> str:
         _curves(series),
         *(_difference(series, index) for index in range(1, len(series))),
         tag("h2", "Runs"),
-        *(_record(run, index) for index, own in enumerate(series) for run in own.runs),
+        *(_record(run, index) for index, each in enumerate(series) for run in each.runs),
     )
     head = tag("head", _HEAD, tag("title", title), tag("style", style))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
@@ -55,16 +55,16 @@ def _label(index: int, name: object) -> Markup:
 
 
 def _results(series: Sequence[Series]) -> Markup:
-    groups = [score_runs(own.name, own.runs) for own in series]
+    groups = [score_runs(each.name, each.runs) for each in series]
     rows = [
         [
-            _label(index, own.name),
-            ", ".join(str(run.config.seed) for run in own.runs),
-            f"{devices_of(own.runs[0].legs[-1])}, {precision_of(own.runs[0])}",
+            _label(index, each.name),
+            ", ".join(str(run.config.seed) for run in each.runs),
+            f"{devices_of(each.runs[0].legs[-1])}, {precision_of(each.runs[0])}",
             *_scores(group),
             _against(groups[0], group) if index else "baseline",
         ]
-        for index, (own, group) in enumerate(zip(series, groups, strict=True))
+        for index, (each, group) in enumerate(zip(series, groups, strict=True))
     ]
     header = ("Runs", "Seeds", "Hardware", "Final top-1", f"{DEFAULT_LEVEL:.0%} interval", "Against the baseline")
     return join([table(header, rows), *(tag("p", note, class_="note") for group in groups for note in group.notes)])
@@ -82,8 +82,8 @@ def _scores(group: Group) -> tuple[str, str]:
 def _against(baseline: Group, group: Group) -> object:
     if not baseline.values or not group.values:
         return "-"
-    found = compare(baseline.values, group.values, paired=are_paired(baseline, group))
-    return join([f"{found.difference:+.2f}, ", tag("strong", found.verdict), f": {found.text}"])
+    comparison = compare(baseline.values, group.values, paired=are_paired(baseline, group))
+    return join([f"{comparison.difference:+.2f}, ", tag("strong", comparison.verdict), f": {comparison.text}"])
 
 
 def _figure(caption: str, svg: str) -> Markup:
@@ -93,31 +93,31 @@ def _figure(caption: str, svg: str) -> Markup:
 def _curves(series: Sequence[Series]) -> Markup:
     figures = []
     for caption, log, field in _CURVES:
-        curves = [curve(own, log, field) for own in series]
+        curves = [curve(each, log, field) for each in series]
         if any(curves):
             figures.append(_figure(caption, plot_curves(curves)))
-    has_seeds = any(len(own.runs) > 1 for own in series)
+    has_seeds = any(len(each.runs) > 1 for each in series)
     key = "A line is the mean over seeds, its band their range, and ± their standard deviation."
     return join([tag("div", *figures, class_="plots"), tag("p", key, class_="note") if has_seeds else ""])
 
 
 def _difference(series: Sequence[Series], index: int) -> Markup:
     a, b = closest_pair(series[0], series[index])
-    found = diff(a, b)
-    rows = [(item.category, item.title, item.a, item.b, item.why) for item in found.findings]
+    result = diff(a, b)
+    rows = [(item.category, item.title, item.a, item.b, item.why) for item in result.findings]
     words = tag(
         "div",
         facts([("A", _label(0, a.dir)), ("B", _label(index, b.dir))]),
-        tag("p", tag("strong", found.verdict)),
-        tag("p", found.drift.text) if found.drift else "",
+        tag("p", tag("strong", result.verdict)),
+        tag("p", result.drift.text) if result.drift else "",
         table(("Kind", "Difference", "A", "B", "Why it matters"), rows) if rows else "",
     )
     heading = tag("h2", f"{series[index].name} against the baseline")
-    return join([heading, tag("div", words, _drift(found, index), class_="difference")])
+    return join([heading, tag("div", words, _drift(result, index), class_="difference")])
 
 
-def _drift(found: Diff, index: int) -> str:
-    drift = found.drift
+def _drift(result: Diff, index: int) -> str:
+    drift = result.drift
     if drift is None or not drift.steps:
         return ""
     parted = drift.first_step if drift.cause else None  # rounding alone is not a parting

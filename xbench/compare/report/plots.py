@@ -37,9 +37,9 @@ def plot_drift(
     steps: Sequence[int], gaps: Sequence[float], allowed: Sequence[float], first_step: int | None, index: int
 ) -> str:
     figure, axes = _figure("step")
-    x = _largest(steps)
-    axes.plot(x, _largest(allowed), color=_GREY, linestyle="--", linewidth=1, label="what rounding explains")
-    axes.plot(x, _largest(gaps), color=line_style(index)[0], linewidth=1.2, label="gap between the losses")
+    x = _span_maxima(steps)
+    axes.plot(x, _span_maxima(allowed), color=_GREY, linestyle="--", linewidth=1, label="what rounding explains")
+    axes.plot(x, _span_maxima(gaps), color=line_style(index)[0], linewidth=1.2, label="gap between the losses")
     if first_step is not None:
         axes.axvline(first_step, color=_GREY, linewidth=0.8, label=f"they part at step {first_step:,}")
     axes.set_yscale("symlog", linthresh=1e-7, linscale=0.5)  # a gap can be exactly 0
@@ -48,7 +48,7 @@ def plot_drift(
     return _svg(figure)
 
 
-def _largest(values: Sequence[float]) -> Values:
+def _span_maxima(values: Sequence[float]) -> Values:
     """The largest in each short span, so that thinning a long run hides no spike."""
     array = np.array(values, dtype=float)
     array[np.isinf(array)] = np.nan

@@ -62,12 +62,14 @@ def closest_pair(a: Series, b: Series) -> tuple[Run, Run]:
 def curve(series: Series, log: str, field: str) -> Curve | None:
     """The mean and range over seeds of one field of `steps`, `evals` or `timing`, averaged over short spans."""
     points = [_points(getattr(run, log), field) for run in series.runs]
-    steps = np.unique(np.concatenate([own for own, _ in points]))
+    steps = np.unique(np.concatenate([logged_steps for logged_steps, _ in points]))
     if not len(steps):
         return None
     span = -(-len(steps) // MOST_POINTS)
     spans = np.arange(len(steps)) // span
-    table = np.array([_means(spans[np.searchsorted(steps, own)], values, spans[-1] + 1) for own, values in points])
+    table = np.array(
+        [_means(spans[np.searchsorted(steps, logged_steps)], values, spans[-1] + 1) for logged_steps, values in points]
+    )
     epochs = _means(spans, steps, spans[-1] + 1) / series.runs[0].legs[-1]["plan"]["steps_per_epoch"]
     return Curve(epochs, np.nanmean(table, axis=0), np.nanmin(table, axis=0), np.nanmax(table, axis=0))
 

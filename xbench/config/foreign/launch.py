@@ -34,10 +34,10 @@ def split_command(argv: Sequence[str]) -> tuple[Launch, list[str]]:
     parser = Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--nproc_per_node", "--nproc-per-node", "--num-devices", "--num_devices", dest="processes")
     parser.add_argument("--nnodes", default="1")
-    found = parser.parse_known_args(before)[0]
-    xla = True if "launch_xla.py" in names[:at] else False if found.processes else None
+    options = parser.parse_known_args(before)[0]
+    xla = True if "launch_xla.py" in names[:at] else False if options.processes else None
     environment = dict(word.split("=", 1) for word in before if re.match(r"\w+=", word))
-    return Launch(_product(found.processes, found.nnodes), xla, bool(bf16_switch(environment))), after
+    return Launch(_product(options.processes, options.nnodes), xla, bool(bf16_switch(environment))), after
 
 
 def _words(argv: Sequence[str]) -> list[str]:
@@ -56,8 +56,8 @@ def _submitit(argv: list[str]) -> tuple[Launch, list[str]]:
     parser.add_argument("--nodes", "--node", default="2")
     parser.add_argument("--timeout", "--partition", "--comment", "--job_dir")
     parser.add_argument("--use_volta32", action="store_true")
-    found, rest = parser.parse_known_args(argv)
-    return Launch(_product(found.ngpus, found.nodes), xla=False), rest
+    options, rest = parser.parse_known_args(argv)
+    return Launch(_product(options.ngpus, options.nodes), xla=False), rest
 
 
 def _product(processes: str | None, nodes: str = "1") -> int | None:

@@ -127,7 +127,9 @@ def _set_optimiser(draft: Draft, args: Namespace) -> None:
     draft.values |= _OPTIMISERS[args.opt]
     if args.opt != "adamw":
         draft.values["optim.momentum"] = args.momentum
-    decays = {args.weight_decay if own is None else own for own in (args.norm_weight_decay, args.bias_weight_decay)}
+    decays = {
+        args.weight_decay if decay is None else decay for decay in (args.norm_weight_decay, args.bias_weight_decay)
+    }
     if decays not in ({0}, {args.weight_decay}):
         raise unsupported("this --norm-weight-decay and --bias-weight-decay", "set both to 0, or remove both")
     draft.values["optim.decay_all"] = decays != {0}

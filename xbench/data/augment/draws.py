@@ -76,12 +76,12 @@ def crop_box(view: View, height: int, width: int, ratio: list[float]) -> Box:
     return Box((height - box_height) // 2, (width - box_width) // 2, box_height, box_width)
 
 
-def _first_fit(shapes: list[list[float]], place: list[float], height: int, width: int, margin: int) -> Box | None:
+def _first_fit(shapes: list[list[float]], corner: list[float], height: int, width: int, margin: int) -> Box | None:
     for share, ratio in zip(*shapes, strict=True):
         area = share * height * width
         box_height, box_width = max(1, round(math.sqrt(area / ratio))), max(1, round(math.sqrt(area * ratio)))
         if box_height + margin <= height and box_width + margin <= width:
-            top, left = int(place[0] * (height - box_height + 1)), int(place[1] * (width - box_width + 1))
+            top, left = int(corner[0] * (height - box_height + 1)), int(corner[1] * (width - box_width + 1))
             return Box(top, left, box_height, box_width)
     return None
 
@@ -157,7 +157,7 @@ def _erasures(augment: AugmentConfig, size: int, uniform: Uniform) -> list[list[
     shapes[..., 0, :] /= counts[:, None, None]
     erasures: list[list[Erasure]] = [[] for _ in draws]
     for row, count, tries, rest in zip(rows, counts, shapes.tolist(), boxes[..., :3].tolist(), strict=True):
-        for shape, (*place, noise) in zip(tries[:count], rest, strict=False):
-            if box := _first_fit(shape, place, size, size, margin=1):
+        for shape, (*corner, noise) in zip(tries[:count], rest, strict=False):
+            if box := _first_fit(shape, corner, size, size, margin=1):
                 erasures[row].append(Erasure(box, int(noise * 2**52)))
     return erasures

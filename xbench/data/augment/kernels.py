@@ -334,14 +334,14 @@ def sharpen(image: Pixels, factor: int) -> Pixels:
 
 @_kernel
 def blend_box(
-    out: NDArray[np.uint8], own: Pixels, other: Pixels, weight: int, top: int, left: int, height: int, width: int
+    out: NDArray[np.uint8], image: Pixels, other: Pixels, weight: int, top: int, left: int, height: int, width: int
 ) -> None:
     """Fill a box of the RGB image `out` with `weight` / ONE of `own` and the rest of `other`."""
     vectors_end = left + width - width % 4
     for y in range(top, top + height):
-        for pixel in range(y * own.shape[1] + left, y * own.shape[1] + vectors_end, 4):
-            mixed = load(own, 4 * pixel) * weight + load(other, 4 * pixel) * (ONE - weight)
+        for pixel in range(y * image.shape[1] + left, y * image.shape[1] + vectors_end, 4):
+            mixed = load(image, 4 * pixel) * weight + load(other, 4 * pixel) * (ONE - weight)
             store_rgb(out, 3 * pixel, (mixed + ONE // 2) >> 16)
         for x in range(vectors_end, left + width):
             for c in range(3):
-                out[y, x, c] = (own[y, x, c] * weight + other[y, x, c] * (ONE - weight) + ONE // 2) >> 16
+                out[y, x, c] = (image[y, x, c] * weight + other[y, x, c] * (ONE - weight) + ONE // 2) >> 16

@@ -62,8 +62,8 @@ def _blur(pixels: Pixels, deviation: float) -> Pixels:
     return pixels
 
 
-def mix_into(out: NDArray[np.uint8], own: Pixels, partner: Pixels, mix: Mix) -> None:
+def mix_into(out: NDArray[np.uint8], image: Pixels, partner: Pixels, mix: Mix) -> None:
     """Write the mixed sample into its place in the batch, as RGB."""
-    kernels.blend_box(out, own, partner, ONE if mix.box else int(mix.lam * ONE), 0, 0, *own.shape[:2])
+    kernels.blend_box(out, image, partner, ONE if mix.box else int(mix.lam * ONE), 0, 0, *image.shape[:2])
     if mix.box:
-        kernels.blend_box(out, own, partner, 0, *mix.box)
+        kernels.blend_box(out, image, partner, 0, *mix.box)

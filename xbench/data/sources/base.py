@@ -65,13 +65,13 @@ class Source(ABC):
         return digest.hexdigest()
 
 
-def _relabelling(where: str, own: Sequence[str], classes: Sequence[str], named: bool) -> NDArray[np.int64]:
+def _relabelling(where: str, stored: Sequence[str], classes: Sequence[str], named: bool) -> NDArray[np.int64]:
     if not named:  # bare numbers are positions in whichever class list is in force
-        if len(own) > len(classes):
-            raise UserError(f"{where} has labels up to {len(own) - 1}, but only {len(classes)} classes are named.")
-        return np.arange(len(own))
+        if len(stored) > len(classes):
+            raise UserError(f"{where} has labels up to {len(stored) - 1}, but only {len(classes)} classes are named.")
+        return np.arange(len(stored))
     labels = {name: label for label, name in enumerate(classes)}
-    if unknown := [name for name in own if name not in labels]:
+    if unknown := [name for name in stored if name not in labels]:
         close = difflib.get_close_matches(unknown[0], classes, 1, cutoff=0.8)
         raise UserError(
             f"{where} has {len(unknown)} unknown class(es): {_first_few(unknown)}. The {len(classes)} known classes "
@@ -79,7 +79,7 @@ def _relabelling(where: str, own: Sequence[str], classes: Sequence[str], named: 
             + (f"The nearest to {unknown[0]!r} is {close[0]!r}. " if close else "")
             + "Rename or remove the unknown ones, or list them in data.class_map."
         )
-    return np.array([labels[name] for name in own], np.int64)
+    return np.array([labels[name] for name in stored], np.int64)
 
 
 def _first_few(names: Sequence[str]) -> str:

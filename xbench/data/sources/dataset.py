@@ -20,12 +20,12 @@ class DatasetSource(Source):
         self._dataset = dataset
         self._labels = _labels_of(dataset)
         count = int(self._labels.max()) + 1
-        own = [str(name) for name in getattr(dataset, "classes", ())]
-        if own and count > len(own):
-            raise UserError(f"The data set has labels up to {count - 1}, but its .classes has {len(own)} names.")
+        names = [str(name) for name in getattr(dataset, "classes", ())]
+        if names and count > len(names):
+            raise UserError(f"The data set has labels up to {count - 1}, but its .classes has {len(names)} names.")
         # A training set without names, such as a Subset, has bare numbers for classes. Those match by position.
-        by_name = bool(own) and list(classes or own) != [str(label) for label in range(len(classes or own))]
-        super().__init__("The data set", own or [str(label) for label in range(count)], classes, named=by_name)
+        by_name = bool(names) and list(classes or names) != [str(label) for label in range(len(classes or names))]
+        super().__init__("The data set", names or [str(label) for label in range(count)], classes, named=by_name)
 
     @property
     def stored_labels(self) -> NDArray[np.integer]:
@@ -43,8 +43,8 @@ class DatasetSource(Source):
             )
         if isinstance(image, bytes | Image.Image) or _is_pixels(image):
             return image
-        found = f"{type(image).__name__} {getattr(image, 'dtype', '')} {tuple(getattr(image, 'shape', ()))}"
-        raise UserError(f"Item {index} of the data set holds a {found}. Remove its transform: items must be {_ITEM}.")
+        kind = f"{type(image).__name__} {getattr(image, 'dtype', '')} {tuple(getattr(image, 'shape', ()))}"
+        raise UserError(f"Item {index} of the data set holds a {kind}. Remove its transform: items must be {_ITEM}.")
 
 
 def from_dataset(dataset: Any, classes: Sequence[str] | None = None) -> Source:

@@ -21,8 +21,8 @@ def find_parquet(root: Path, split: str) -> list[Path]:
     """`SPLIT-*.parquet`, `SPLIT.parquet` or `SPLIT/*.parquet`, in the root or one folder down."""
     patterns = [glob.escape(split) + ending for ending in ("-*.parquet", ".parquet", "/*.parquet")]
     for depth in ("", "*/"):
-        found = {name for pattern in patterns for name in glob.glob(depth + pattern, root_dir=root)}
-        if files := [name for name in found if not any(map(is_litter, Path(name).parts))]:
+        matches = {name for pattern in patterns for name in glob.glob(depth + pattern, root_dir=root)}
+        if files := [name for name in matches if not any(map(is_litter, Path(name).parts))]:
             return [root / name for name in sorted(files, key=natural_key)]
     return []
 
