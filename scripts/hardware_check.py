@@ -31,7 +31,7 @@ from xbench.config.schema import PRECISIONS  # noqa: E402
 from xbench.device.launch import launcher, runtime_device  # noqa: E402
 from xbench.device.native import CudaBackend  # noqa: E402
 from xbench.device.overlooked import overlooked_accelerators  # noqa: E402
-from xbench.record.environment import describe_environment  # noqa: E402
+from xbench.rundir.environment import describe_environment  # noqa: E402
 
 SECONDS = 570  # and the rest of 10 minutes for starting and for the report
 SMALL_RUN = ["model.args.depth=1", "model.args.embed_dim=32", "model.drop=0.1", "train.global_batch=32"]

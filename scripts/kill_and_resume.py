@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from xbench import Run, fit, load_config
-from xbench.record.tensors import digest
+from xbench.rundir.tensors import digest
 
 SETTINGS = [
     "device.backend=cpu",

@@ -46,7 +46,7 @@ def compile_and_read(config: xbench.Config, dumps: Path) -> Found:
         *each_pass, last = graphs(dumps)
         (images,) = backend.send(batch.images[: step.plan.cut.rows])
         with eval_mode(step.model):
-            backend.fetch_samples(Forward(step.model, step.task.normalise, backend).replayed(images)(images))
+            backend.fetch_samples(Forward(step.model, step.objective.normalise, backend).replayed(images)(images))
         (evaluation,) = graphs(dumps)[len(each_pass) + 1 :]
         one_step = [*each_pass * step.plan.cut.accumulation, last]
         slots = sum(key != "step" for own in step.optimizer.state.values() for key in own)
@@ -55,7 +55,7 @@ def compile_and_read(config: xbench.Config, dumps: Path) -> Found:
             evaluation.collectives(),
             last,
             step.plan.parameters,
-            sum(len(layer.running_mean) for layer in step.task.batch_norms),
+            sum(len(layer.running_mean) for layer in step.objective.batch_norms),
             len(step.parameters) * (2 if step.ema else 1) + slots,
         )
 

@@ -19,8 +19,8 @@ _HOMES = {
     "open_backend": "device",
     "RunError": "errors",
     "UserError": "errors",
-    "Run": "record",
-    "assess": "train.assess",
+    "Run": "rundir",
+    "assess": "train.evaluate",
     "fit": "train.fit",
     "Schedule": "train.schedule",
 }
@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from xbench.data import TrainLoader, from_dataset, open_split  # noqa: F401
     from xbench.device import open_backend  # noqa: F401
     from xbench.errors import RunError, UserError  # noqa: F401
-    from xbench.record import Run  # noqa: F401
-    from xbench.train.assess import assess  # noqa: F401
+    from xbench.rundir import Run  # noqa: F401
+    from xbench.train.evaluate import assess  # noqa: F401
     from xbench.train.fit import fit  # noqa: F401
     from xbench.train.schedule import Schedule  # noqa: F401
 

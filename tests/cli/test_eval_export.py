@@ -13,8 +13,8 @@ from PIL import Image
 from tests.data.support import write_folder
 from tests.support import ROOT, in_world, on_xla, train
 from xbench.cli import main
-from xbench.record.tensors import read_tensors
-from xbench.train.step import TrainStep
+from xbench.rundir.tensors import read_tensors
+from xbench.train.stepper import Stepper
 
 SAMPLE = os.environ.get("XBENCH_TEST_IMAGES")
 
@@ -122,13 +122,13 @@ def test_mistakes(run, capsys, args, message):
 
 
 def test_training_goes_on_in_training_mode(tmp_path, run, monkeypatch):
-    modes, original = [], TrainStep.__call__
+    modes, original = [], Stepper.__call__
 
     def call(self, batch, lr):
         modes.append(all(module.training for module in self.model.modules()))
         return original(self, batch, lr)
 
-    monkeypatch.setattr(TrainStep, "__call__", call)
+    monkeypatch.setattr(Stepper, "__call__", call)
     settings = (f"data.root={run.config.data.root}", "train.global_batch=12", "train.epochs=3", "train.eval_every=1")
     train(tmp_path, *settings, "train.stop_at_step=3")
     assert len(train(tmp_path, *settings).evals) == 3

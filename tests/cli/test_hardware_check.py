@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from scripts.hardware_check import Stage, find_machine, run_stages, stages, write_report
-from xbench.record.environment import describe_environment
+from xbench.rundir.environment import describe_environment
 
 
 def test_it_goes_on_after_a_failure_and_a_hang_and_reports_both(tmp_path):

@@ -8,7 +8,7 @@ from xbench.config import Config, load_config, resolve
 from xbench.config.batching import cut_batch
 from xbench.config.plan import Hardware, Plan
 from xbench.config.schema import flatten
-from xbench.record.identity import recipe_hash
+from xbench.rundir.identity import recipe_hash
 
 
 @cache

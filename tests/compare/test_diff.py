@@ -6,14 +6,14 @@ import shutil
 import pytest
 import torch
 
-from tests.config.test_foreign import GPU_COMMAND, TPU_COMMAND
 from tests.data.support import encoded, picture, write_folder
+from tests.importing.test_commands import GPU_COMMAND, TPU_COMMAND
 from tests.support import RESNET, on_xla, tiny, train, train_on
 from xbench import load_config
 from xbench.cli import main
 from xbench.compare.diff import diff
 from xbench.device.summing import GradientSum
-from xbench.record import environment
+from xbench.rundir import environment
 
 SHORT = ("train.stop_at_step=8", "model.args.depth=1")
 
@@ -127,7 +127,7 @@ def test_a_gradient_summed_instead_of_averaged(healthy, tmp_path, monkeypatch):
 
 
 def test_a_fault_that_only_shows_in_later_steps(healthy, tmp_path, monkeypatch):
-    monkeypatch.setattr("xbench.train.step.clip_grads_with_norm_", lambda *args: None)
+    monkeypatch.setattr("xbench.train.stepper.clip_grads_with_norm_", lambda *args: None)
     result = diff(healthy, train(tmp_path, *SHORT))
     assert result.drift.cause == "arithmetic" and result.drift.first_step > 1
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import RESNET, TINY, in_world, on_xla, tiny
 from xbench.cli import main
-from xbench.compare.parity.record import record
+from xbench.compare.parity.measure import make_recording
 from xbench.compare.parity.recording import Recording
 from xbench.compare.parity.verdict import compare
 from xbench.device.summing import DdpSum
@@ -12,7 +12,7 @@ from xbench.model import build
 
 
 def recorded(*overrides):
-    return record(tiny(*overrides), 3)
+    return make_recording(tiny(*overrides), 3)
 
 
 def recorded_to(path, *overrides):

@@ -10,7 +10,7 @@ from xbench.compare.diff import diff
 from xbench.compare.report import render
 from xbench.compare.report.plots import plot_curves, plot_drift
 from xbench.compare.report.series import MOST_POINTS, Series, curve, sort_into_series
-from xbench.record import Run
+from xbench.rundir import Run
 
 
 class Page(HTMLParser):

@@ -11,7 +11,7 @@ from xbench.cli import main
 from xbench.compare.jobs import run_jobs
 from xbench.compare.sweep import Job, plan_sweep
 from xbench.config import load_config
-from xbench.record import Run
+from xbench.rundir import Run
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,10 +6,10 @@ import torch
 
 from xbench.config import load_config, resolve
 from xbench.config.batching import bn_group, cut_batch, steps_per_epoch
-from xbench.config.foreign import import_command
 from xbench.config.load import RECIPES
 from xbench.config.scaling import scale
 from xbench.config.schema import flatten
+from xbench.importing import import_command
 from xbench.train.schedule import Schedule
 
 IMAGENET = 1_281_167

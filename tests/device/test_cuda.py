@@ -7,7 +7,7 @@ from tests.device.test_native import rounded_products
 from tests.model.test_keying import masks_on
 from tests.support import DROPOUT, RESNET, Child, assert_lockstep, assert_same_bits, train
 from tests.train.test_resume import check_a_skipped_fp16_step
-from xbench.train.step import TrainStep
+from xbench.train.stepper import Stepper
 
 pytestmark = pytest.mark.cuda
 
@@ -64,7 +64,7 @@ def test_exact_mode_resumes_to_the_same_bits(tmp_path, model):
 @pytest.mark.parametrize("settings", [(), ("optim.name=lamb",), RESNET], ids=["adamw", "lamb", "resnet"])
 @pytest.mark.parametrize("precision", ["fp32", "amp_fp16"])
 def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, precision, settings):
-    original = TrainStep.__call__
+    original = Stepper.__call__
 
     def strict(self, batch, lr):
         torch.cuda.set_sync_debug_mode("error" if batch.step else "default")
@@ -73,7 +73,7 @@ def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, precision, settin
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(TrainStep, "__call__", strict)
+    monkeypatch.setattr(Stepper, "__call__", strict)
     settings += (f"device.precision={precision}", "train.ema_decay=0.9", "train.stop_at_step=5")
     run = train(tmp_path, *CUDA, *settings)
     assert len(run.steps) == 5

@@ -11,7 +11,7 @@ from xbench import UserError, open_backend
 from xbench.cli import main
 from xbench.data.pool import Pool
 from xbench.device import launch, preview
-from xbench.train.step import TrainStep
+from xbench.train.stepper import Stepper
 
 AUTO = ("train", "--dry-run", *TINY, "device.backend=auto")
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
@@ -81,10 +81,10 @@ def test_the_workers_are_capped_for_each_device(monkeypatch, capsys, backend, de
 
 
 def test_evaluation_has_workers_only_while_it_runs(tmp_path, monkeypatch):
-    start, close, step, pools, seen = Pool.__init__, Pool.close, TrainStep.__call__, set(), []
+    start, close, step, pools, seen = Pool.__init__, Pool.close, Stepper.__call__, set(), []
     monkeypatch.setattr(Pool, "__init__", lambda self, *args: pools.add(self) or start(self, *args))
     monkeypatch.setattr(Pool, "close", lambda self: pools.remove(self) or close(self))
-    monkeypatch.setattr(TrainStep, "__call__", lambda *args: seen.append(len(pools)) or step(*args))
+    monkeypatch.setattr(Stepper, "__call__", lambda *args: seen.append(len(pools)) or step(*args))
     settings = ("train.global_batch=4500", "train.epochs=2", "train.eval_every=1", "augment.policy=null")
     run = train(tmp_path, *settings, "model.args.patch_size=28", "data.workers=1")
     assert (seen, [line["count"] for line in run.evals]) == ([1] * 4, [1500] * 2)

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from tests.support import DROPOUT, RESNET, Child, assert_lockstep, in_world, tiny, train
 from xbench import UserError, open_backend
 from xbench.device import native
-from xbench.record.checkpoints import read_checkpoint
+from xbench.rundir.checkpoints import read_checkpoint
 
 
 def rounded_products(backend_name):

@@ -13,7 +13,7 @@ from xbench.config.load import RECIPES
 from xbench.device import preview
 from xbench.device.launch import runtime_device
 from xbench.device.precision import Precision
-from xbench.train.step import TrainStep
+from xbench.train.stepper import Stepper
 
 
 def watched_fit(config):
@@ -23,7 +23,7 @@ def watched_fit(config):
     def counts():
         return metrics.counter_value("UncachedCompile"), (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
 
-    seen, original = [], TrainStep.__call__
+    seen, original = [], Stepper.__call__
 
     def call(self, batch, lr):
         result = original(self, batch, lr)
@@ -31,7 +31,7 @@ def watched_fit(config):
         return result
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TrainStep, "__call__", call)
+        patch.setattr(Stepper, "__call__", call)
         result = fit(config, quiet=True)
     return [*seen, counts()], metrics.executed_fallback_ops(), result
 

@@ -8,7 +8,7 @@ from torch import nn
 from tests.support import ROOT, command, tiny
 from xbench import resolve
 from xbench.model.build import build_keyed, build_model
-from xbench.record.tensors import digest
+from xbench.rundir.tensors import digest
 
 MODELS = {
     "vit": (),

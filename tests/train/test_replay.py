@@ -13,8 +13,8 @@ from torch import nn
 
 from tests.support import DROPOUT, RESNET, Child, assert_close_weights, assert_lockstep, on_xla, train
 from xbench import Run, RunError, fit, load_config
-from xbench.record.checkpoints import read_checkpoint, saved_steps
-from xbench.train.step import TrainStep
+from xbench.rundir.checkpoints import read_checkpoint, saved_steps
+from xbench.train.stepper import Stepper
 
 pytestmark = pytest.mark.xla
 
@@ -359,13 +359,13 @@ class ReadsTheEnvironment(Plain):
 
 
 def train_while_the_environment_changes(folder, *overrides):
-    step = TrainStep.__call__
+    step = Stepper.__call__
 
     def call(self, batch, lr):
         os.environ["GAIN"] = "2" if batch.step < 4 else "3"
         return step(self, batch, lr)
 
-    TrainStep.__call__ = call
+    Stepper.__call__ = call
     return train(folder, *EIGHT_STEPS, "run.checkpoint_steps=3", *overrides, model=ReadsTheEnvironment)
 
 

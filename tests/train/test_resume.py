@@ -31,10 +31,10 @@ from tests.support import (
 )
 from xbench import Run, RunError, UserError, fit, load_config, resolve
 from xbench.cli import main
-from xbench.record.checkpoints import read_checkpoint, saved_steps
-from xbench.record.writer import RunWriter
-from xbench.train.evaluate import Evaluator
-from xbench.train.step import TrainStep
+from xbench.rundir.checkpoints import read_checkpoint, saved_steps
+from xbench.rundir.writer import RunWriter
+from xbench.train.evaluator import Evaluator
+from xbench.train.stepper import Stepper
 
 # 9 steps an epoch, so that a short run crosses epochs and evaluations.
 SHORT = ("train.global_batch=1000", "model.args.depth=1", "model.args.patch_size=14", "augment.policy=null")
@@ -310,14 +310,14 @@ def test_a_signal_to_one_rank_saves_on_all(tmp_path, number):
 
 
 def train_with_a_signal_in_an_epochs_last_step(folder):
-    step = TrainStep.__call__
+    step = Stepper.__call__
 
     def call(self, batch, lr):
         if (batch.step, os.environ["RANK"]) == (8, "1"):
             os.kill(os.getpid(), signal.SIGTERM)
         return step(self, batch, lr)
 
-    TrainStep.__call__ = call
+    Stepper.__call__ = call
     return train(folder, *SHORT)
 
 
@@ -354,15 +354,15 @@ def test_a_dead_rank_ends_the_others(tmp_path):
 DIES_ONCE = """
 import os, signal, sys
 from xbench.cli import main
-from xbench.train.evaluate import Evaluator
-from xbench.train.step import TrainStep
+from xbench.train.evaluator import Evaluator
+from xbench.train.stepper import Stepper
 
-step = TrainStep.__call__
+step = Stepper.__call__
 def call(self, batch, lr):
     if batch.step == 7 and (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
         os.kill(os.getpid(), signal.SIGKILL)
     return step(self, batch, lr)
-TrainStep.__call__ = call
+Stepper.__call__ = call
 sys.exit(main(["train", *sys.argv[1:]]))
 """
 
@@ -378,7 +378,7 @@ def test_max_restarts_recovers_by_itself(tmp_path):
 
 def train_with_a_poisoned_step(folder, what, *overrides):
     """Only the last rank goes wrong, at step 5."""
-    original = TrainStep.__call__
+    original = Stepper.__call__
 
     def call(self, batch, lr):
         if batch.step != 4 or self.backend.world.rank != self.backend.world.size - 1:
@@ -389,7 +389,7 @@ def train_with_a_poisoned_step(folder, what, *overrides):
             return original(self, batch, lr)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TrainStep, "__call__", call)
+        patch.setattr(Stepper, "__call__", call)
         return train(folder, "run.checkpoint_steps=3", "train.stop_at_step=9", *overrides)
 
 

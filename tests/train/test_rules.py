@@ -63,7 +63,7 @@ def test_the_step_function_clips_updates_and_averages_as_torch_and_timm_do(model
     settings = (*model, "optim.clip_norm=0.05", "train.ema_decay=0.8", "train.ema_warmup=false", "optim.lr=0.02")
     with open_step(*settings, steps=3) as (ours, batches), open_step(*settings) as (theirs, _):
         rule = written_rule(ours.optimizer, ours.model)
-        function = StepFunction(ours.task, rule, ours.ema, 0.05)
+        function = StepFunction(ours.objective, rule, ours.ema, 0.05)
         untouched = module_tensors(ours.model, MODEL) | module_tensors(ours.ema.module, EMA)
         state = start = deepcopy(untouched)
         average = ModelEmaV3(theirs.model, 0.8)

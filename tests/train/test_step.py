@@ -16,7 +16,7 @@ from tests.support import DROPOUT, RESNET, assert_close_weights, assert_same_bit
 from xbench import TrainLoader, open_split, resolve
 from xbench.config.schema import DistillConfig, TrainConfig
 from xbench.model.build import build_model
-from xbench.record.tensors import read_tensors
+from xbench.rundir.tensors import read_tensors
 from xbench.train.losses import distillation_loss, label_loss, mixed_targets
 from xbench.train.optimizer import build_optimizer
 

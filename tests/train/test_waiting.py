@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import RESNET, assert_close_weights, assert_lockstep, in_world, open_step, train
 from tests.train.test_resume import check_a_skipped_fp16_step, train_with_a_poisoned_step
 from xbench.device import Backend
-from xbench.train import step as step_module
-from xbench.train.step import TrainStep
+from xbench.train import stepper as stepper_module
+from xbench.train.stepper import Stepper
 
 
 class Reads(TorchDispatchMode):
@@ -53,7 +53,7 @@ def test_an_unfused_optimiser_skips_an_overflow_as_under_torchs_scaler(tmp_path,
     check_a_skipped_fp16_step(tmp_path / "skipped", lambda function, *args: function(*args), "optim.name=lamb")
     settings = ("gradient", "optim.name=lamb", "device.precision=amp_fp16")
     ours = train_with_a_poisoned_step(tmp_path / "ours", *settings)
-    monkeypatch.setattr(step_module, "written_rule", lambda *_: None)
+    monkeypatch.setattr(stepper_module, "written_rule", lambda *_: None)
     theirs = train_with_a_poisoned_step(tmp_path / "theirs", *settings)
     assert_lockstep(ours, theirs, 1e-3)
     assert_close_weights(ours.weights(), theirs.weights(), 1e-4)
@@ -61,7 +61,7 @@ def test_an_unfused_optimiser_skips_an_overflow_as_under_torchs_scaler(tmp_path,
 
 def train_while_rank_1_lingers(folder):
     """Rank 1 stays in its second step until rank 0 has begun its third. Returns the tensors copied for the save."""
-    call, fetch, copied = TrainStep.__call__, Backend.fetch_on_main, []
+    call, fetch, copied = Stepper.__call__, Backend.fetch_on_main, []
 
     def step(self, batch, lr):
         if dist.get_rank() == 0:
@@ -76,7 +76,7 @@ def train_while_rank_1_lingers(folder):
         copied.append(fetch(self, tensors))
         return copied[-1]
 
-    TrainStep.__call__, Backend.fetch_on_main = step, counting
+    Stepper.__call__, Backend.fetch_on_main = step, counting
     train(folder / "run", "train.stop_at_step=4")
     return [len(tensors) for tensors in copied]
 

@@ -14,7 +14,7 @@ from xbench.data.checkup import check_split, save_contact_sheet, time_loader
 from xbench.data.sources.splits import MissingSplit, Split
 from xbench.device.survey import survey
 from xbench.errors import UserError
-from xbench.record.environment import package_versions
+from xbench.rundir.environment import package_versions
 
 _SHOWN = 10  # lines of a list; --json gives them all
 _MOST_WORKERS = 32

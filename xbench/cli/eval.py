@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = weights_config(args)
 
-    from xbench.train.assess import assess  # imports torch
-    from xbench.train.evaluate import describe_scores
+    from xbench.train.evaluate import assess  # imports torch
+    from xbench.train.evaluator import describe_scores
 
     result = assess(config, per_class=args.per_class, predictions=args.predictions)
     if result.is_main:

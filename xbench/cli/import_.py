@@ -6,8 +6,8 @@ import sys
 from dataclasses import asdict
 
 from xbench.cli.options import add_json_argument
-from xbench.config.foreign import TRAINERS, import_command
 from xbench.config.scaling import scale
+from xbench.importing import TRAINERS, import_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

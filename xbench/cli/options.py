@@ -7,7 +7,7 @@ from pathlib import Path
 from xbench.config import Config, load_config, override
 from xbench.config.schema import DeviceConfig
 from xbench.errors import UserError
-from xbench.record.run import Run, is_run
+from xbench.rundir.run import Run, is_run
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:

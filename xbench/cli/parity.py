@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from xbench.cli.options import add_config_arguments, add_json_argument, config_from, on_this_machine
-from xbench.compare.parity.layouts import parse_target, record_on
+from xbench.compare.parity.layouts import parse_layout, recording_on
 from xbench.compare.parity.recording import Recording
 from xbench.compare.parity.verdict import Verdict, compare
 from xbench.compare.side import devices_of
@@ -37,19 +37,19 @@ def run(args: argparse.Namespace) -> int:
         config = override(on_this_machine(saved.side().config), args.overrides)
     else:
         config = config_from(args)
-    targets = [parse_target(text, config) for text in args.on or [config.device.backend]]
+    layouts = [parse_layout(text, config) for text in args.on or [config.device.backend]]
     steps = args.steps if args.steps is not None else len(saved.facts["steps"]) if saved else 10
     if steps < 1:
         raise UserError("--steps must be at least 1")
-    if len(targets) < 2 and not (saved or args.record):
+    if len(layouts) < 2 and not (saved or args.record):
         raise UserError("there is nothing to compare: give two --on layouts, --record FILE or --against FILE")
     if args.record and (args.record.exists() or not args.record.parent.is_dir()):
         raise UserError(f"--record {args.record}: give a new file, in a folder that exists")
 
     recordings = [(str(args.against), saved)] if saved else []
-    for index, target in enumerate(targets):
-        print(f"running {steps} steps on {target.name}", file=sys.stderr, flush=True)
-        recordings.append((target.name, record_on(target, steps)))
+    for index, layout in enumerate(layouts):
+        print(f"running {steps} steps on {layout.name}", file=sys.stderr, flush=True)
+        recordings.append((layout.name, recording_on(layout, steps)))
         if args.record and index == 0:
             recordings[-1][1].write(args.record)
             print(f"wrote {args.record}", file=sys.stderr)

@@ -9,7 +9,7 @@ from xbench.compare.groups import find_runs
 from xbench.compare.report import render
 from xbench.errors import UserError
 from xbench.files import write_atomically
-from xbench.record.run import Run
+from xbench.rundir.run import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from xbench.compare.groups import Group, score_runs
 from xbench.compare.jobs import Outcome, cause_of_failure, command, run_jobs
 from xbench.compare.sweep import Job, plan_sweep
 from xbench.errors import UserError
-from xbench.record.run import Run, is_run
+from xbench.rundir.run import Run, is_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ import sys
 
 from xbench.cli.options import add_config_arguments, add_json_argument, config_from
 from xbench.config import Config
-from xbench.config.foreign import from_timm_command, is_timm_command
 from xbench.errors import UserError
+from xbench.importing import from_timm_command, is_timm_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

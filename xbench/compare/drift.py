@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from xbench.compare.side import Side
 from xbench.config.scaling import short
-from xbench.record.run import Line
+from xbench.rundir.run import Line
 
 # The largest relative error of one rounding to each precision's narrowest type.
 UNIT_ROUNDOFF = {

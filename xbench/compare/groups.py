@@ -10,7 +10,7 @@ from typing import Any
 from xbench.compare.numbers import parse_numbers, read_numbers
 from xbench.config.schema import flatten
 from xbench.errors import UserError
-from xbench.record.run import Run, is_run
+from xbench.rundir.run import Run, is_run
 
 METRICS = ("top1", "top5", "loss", "ema_top1", "ema_top5", "ema_loss")
 

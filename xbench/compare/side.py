@@ -9,7 +9,7 @@ from typing import Any
 
 from xbench.config import Config, load_config, resolve
 from xbench.config.load import find_config
-from xbench.record.run import Line, Run, is_run
+from xbench.rundir.run import Line, Run, is_run
 
 Comparable = str | Path | Run | Config
 

@@ -11,17 +11,17 @@ import numpy as np
 
 from xbench.config.schema import Config
 from xbench.data.augment.policy import check_policy
-from xbench.data.jobs import EvalJob, Job, Targets, Task, TrainJob
+from xbench.data.eval_crop import Preprocessing
 from xbench.data.order import Order
 from xbench.data.pool import InLine, Pool
-from xbench.data.preprocess import Preprocessing
 from xbench.data.sources.base import Source
+from xbench.data.workloads import Chunk, EvalWorkload, Targets, TrainWorkload, Workload
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_TASK_PIXELS = 48 * 224 * 224  # small enough to stay in the cache, large enough to spread a task's fixed cost
-_MIN_TASK_ROWS = 8
+_CHUNK_PIXELS = 48 * 224 * 224  # small enough to stay in the cache, large enough to spread a chunk's fixed cost
+_MIN_CHUNK_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,17 @@ class EvalBatch:
 class _Loader:
     """Keeps a few batches in the making, each split among the workers."""
 
-    def __init__(self, job: Job, size: int, rows: int, prefetch: int, workers: int, pin_memory: bool) -> None:
-        self._job, self._size, self._workers, self._pin_memory = job, size, workers, pin_memory
-        share = max(_MIN_TASK_ROWS, math.ceil(rows / max(workers, 1)))
-        self._task_rows = min(share, math.ceil(_TASK_PIXELS / size**2))
-        tasks_per_batch = max(1, math.ceil(rows / self._task_rows))
-        self._ahead = max(prefetch, math.ceil(2 * workers / tasks_per_batch)) if workers else 0
+    def __init__(self, workload: Workload, size: int, rows: int, prefetch: int, workers: int, pin_memory: bool) -> None:
+        self._workload, self._size, self._workers, self._pin_memory = workload, size, workers, pin_memory
+        share = max(_MIN_CHUNK_ROWS, math.ceil(rows / max(workers, 1)))
+        self._chunk_rows = min(share, math.ceil(_CHUNK_PIXELS / size**2))
+        chunks_per_batch = max(1, math.ceil(rows / self._chunk_rows))
+        self._ahead = max(prefetch, math.ceil(2 * workers / chunks_per_batch)) if workers else 0
         self._pool: Pool | InLine | None = None
 
     def __enter__(self) -> Self:
-        task_bytes = self._task_rows * self._size**2 * 3
-        self._pool = Pool(self._job, self._workers, task_bytes) if self._workers else InLine(self._job)
+        chunk_bytes = self._chunk_rows * self._size**2 * 3
+        self._pool = Pool(self._workload, self._workers, chunk_bytes) if self._workers else InLine(self._workload)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -72,20 +72,20 @@ class _Loader:
         tensor = torch.from_numpy(values)
         return tensor.pin_memory() if self._pin_memory else tensor
 
-    def _submit(self, tasks: list[Task]) -> tuple["Tensor", list[Callable[[], Targets]]]:
+    def _submit(self, chunks: list[Chunk]) -> tuple["Tensor", list[Callable[[], Targets]]]:
         import torch
 
         if self._pool is None:
             raise RuntimeError("Iterate over a loader inside its `with` block.")
-        shape = (sum(len(task.rows) for task in tasks), self._size, self._size, 3)
+        shape = (sum(len(chunk.rows) for chunk in chunks), self._size, self._size, 3)
         if self._pin_memory:  # the pool's threads fill it, so pinning costs no further copy
             images = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
         else:  # NumPy asks for huge pages, which fault far less often
             images = torch.from_numpy(np.empty(shape, np.uint8))
-        pieces = np.split(images.numpy(), np.cumsum([len(task.rows) for task in tasks[:-1]], dtype=np.int64))
-        return images, [self._pool.submit(task, piece) for task, piece in zip(tasks, pieces, strict=True)]
+        pieces = np.split(images.numpy(), np.cumsum([len(chunk.rows) for chunk in chunks[:-1]], dtype=np.int64))
+        return images, [self._pool.submit(chunk, piece) for chunk, piece in zip(chunks, pieces, strict=True)]
 
-    def _render(self, batches: Iterable[list[Task]]) -> Iterator[tuple["Tensor", Targets]]:
+    def _render(self, batches: Iterable[list[Chunk]]) -> Iterator[tuple["Tensor", Targets]]:
         submitted = map(self._submit, batches)
         pending = deque(islice(submitted, self._ahead))
         while True:
@@ -108,21 +108,21 @@ class TrainLoader(_Loader):
         if slots.step != 1 or not 0 <= slots.start < slots.stop <= config.train.global_batch:
             raise ValueError(f"{slots} is not a run of slots in a global batch of {config.train.global_batch}.")
         size = Preprocessing.of(config.data).image_size
-        super().__init__(TrainJob(config, source), size, len(slots), config.data.prefetch, workers, pin_memory)
+        super().__init__(TrainWorkload(config, source), size, len(slots), config.data.prefetch, workers, pin_memory)
         self._order = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
-        self._task_rows += -self._task_rows % self._order.block
+        self._chunk_rows += -self._chunk_rows % self._order.block
         self._steps, self._slots = steps, slots
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def __iter__(self) -> Iterator[Batch]:
-        for step, (images, targets) in zip(self._steps, self._render(map(self._tasks, self._steps)), strict=True):
+        for step, (images, targets) in zip(self._steps, self._render(map(self._chunks, self._steps)), strict=True):
             labels, partner_labels, lam = (self._tensor(values) for values in targets[:3])
             yield Batch(step, images, labels, partner_labels, lam, targets.hash, tuple(targets.unreadable))
 
-    def _tasks(self, step: int) -> list[Task]:
-        return [Task(step, rows) for rows in self._order.cut(step, self._slots, self._task_rows)]
+    def _chunks(self, step: int) -> list[Chunk]:
+        return [Chunk(step, rows) for rows in self._order.cut(step, self._slots, self._chunk_rows)]
 
 
 class EvalLoader(_Loader):
@@ -132,16 +132,16 @@ class EvalLoader(_Loader):
         self, config: Config, source: Source, indices: range, batch_size: int, *, workers: int, pin_memory: bool = False
     ) -> None:
         size = Preprocessing.of(config.data).eval_size
-        workers = min(workers, math.ceil(len(indices) / _MIN_TASK_ROWS))
-        super().__init__(EvalJob(config.data, source), size, batch_size, config.data.prefetch, workers, pin_memory)
+        workers = min(workers, math.ceil(len(indices) / _MIN_CHUNK_ROWS))
+        super().__init__(EvalWorkload(config.data, source), size, batch_size, config.data.prefetch, workers, pin_memory)
         self._batches = _pieces(indices, batch_size)
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[EvalBatch]:
-        tasks = ([Task(0, rows) for rows in _pieces(batch, self._task_rows)] for batch in self._batches)
-        for indices, (images, targets) in zip(self._batches, self._render(tasks), strict=True):
+        chunks = ([Chunk(0, rows) for rows in _pieces(batch, self._chunk_rows)] for batch in self._batches)
+        for indices, (images, targets) in zip(self._batches, self._render(chunks), strict=True):
             yield EvalBatch(indices, images, self._tensor(targets.labels), tuple(targets.unreadable))
 
 

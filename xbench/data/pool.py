@@ -1,4 +1,4 @@
-"""The parent's side of the loader workers: starting them, handing out tasks, noticing a death."""
+"""The parent's side of the loader workers: starting them, handing out chunks, noticing a death."""
 
 import os
 import queue
@@ -19,53 +19,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xbench.data import worker
-from xbench.data.jobs import Job, Targets, Task
+from xbench.data.workloads import Chunk, Targets, Workload
 from xbench.errors import RunError, XbenchError
 
-_LANES = 2  # tasks that a worker holds at once, so that it never waits for the parent between two
+_LANES = 2  # chunks that a worker holds at once, so that it never waits for the parent between two
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class InLine:
-    """No workers: a task is done when its result is asked for."""
+    """No workers: a chunk is done when its result is asked for."""
 
-    def __init__(self, job: Job) -> None:
-        self._render = job.start()
+    def __init__(self, workload: Workload) -> None:
+        self._render = workload.start()
 
-    def submit(self, task: Task, out: NDArray[np.uint8]) -> Callable[[], Targets]:
-        return lambda: self._render(task, out)
+    def submit(self, chunk: Chunk, out: NDArray[np.uint8]) -> Callable[[], Targets]:
+        return lambda: self._render(chunk, out)
 
     def close(self) -> None:
         pass
 
 
 class Pool:
-    """Tasks are done in order by whichever worker is free. A thread per lane waits for the answer."""
+    """Chunks are done in order by whichever worker is free. A thread per lane waits for the answer."""
 
-    def __init__(self, job: Job, count: int, task_bytes: int) -> None:
+    def __init__(self, workload: Workload, count: int, chunk_bytes: int) -> None:
         self._workers: list[_Worker] = []
         self._free: queue.SimpleQueue[tuple[_Worker, worker.Lane]] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count * _LANES, "xbench-loader")
         try:
             for _ in range(count):
-                self._workers.append(_Worker(job, task_bytes))
+                self._workers.append(_Worker(workload, chunk_bytes))
         except BaseException:
             self.close()
             raise
         for member in self._workers:
-            member.has_renderer = self._threads.submit(member.send_renderer, job)
+            member.has_renderer = self._threads.submit(member.send_renderer, workload)
         for lane in range(_LANES):
             for member in self._workers:
                 self._free.put((member, member.lanes[lane]))
 
-    def submit(self, task: Task, out: NDArray[np.uint8]) -> Callable[[], Targets]:
-        return self._threads.submit(self._run, task, out).result
+    def submit(self, chunk: Chunk, out: NDArray[np.uint8]) -> Callable[[], Targets]:
+        return self._threads.submit(self._run, chunk, out).result
 
-    def _run(self, task: Task, out: NDArray[np.uint8]) -> Targets:
+    def _run(self, chunk: Chunk, out: NDArray[np.uint8]) -> Targets:
         member, lane = self._free.get()
         try:
             member.has_renderer.result()
-            lane.send((task, out.shape))
+            lane.send((chunk, out.shape))
             result = lane.receive()
             np.copyto(out, lane.pixels(out.shape))
         except ConnectionError:
@@ -90,21 +90,21 @@ class Pool:
 class _Worker:
     has_renderer: Future[None]
 
-    def __init__(self, job: Job, task_bytes: int) -> None:
+    def __init__(self, workload: Workload, chunk_bytes: int) -> None:
         self.lanes, descriptors = [], []
         with ExitStack() as handed_over:
             for _ in range(_LANES):
                 ours, theirs = socket.socketpair()
                 file = handed_over.enter_context(_nameless_file())
-                file.truncate(task_bytes)
+                file.truncate(chunk_bytes)
                 self.lanes.append(worker.Lane(ours.detach(), file.fileno()))
                 descriptors.append((handed_over.enter_context(theirs).fileno(), file.fileno()))
             with _signals_held():
-                self.process = _spawn(descriptors) if job.source.portable else _Fork(descriptors, job)
+                self.process = _spawn(descriptors) if workload.source.portable else _Fork(descriptors, workload)
 
-    def send_renderer(self, job: Job) -> None:
-        if job.source.portable:
-            self.lanes[0].send(job)
+    def send_renderer(self, workload: Workload) -> None:
+        if workload.source.portable:
+            self.lanes[0].send(workload)
 
     def stop(self) -> None:
         self.process.kill()
@@ -151,7 +151,7 @@ def _spawn(descriptors: list[tuple[int, int]]) -> subprocess.Popen[bytes]:
 class _Fork:
     """A copy of this process, as torch's own loader makes, with the part of `Popen` that the pool uses."""
 
-    def __init__(self, descriptors: list[tuple[int, int]], job: Job) -> None:
+    def __init__(self, descriptors: list[tuple[int, int]], workload: Workload) -> None:
         self._status: int | None = None
         self._waiting = threading.Lock()
         parent = os.getpid()
@@ -161,7 +161,7 @@ class _Fork:
             try:
                 if torch := sys.modules.get("torch"):
                     torch.set_num_threads(1)  # the parent's thread pool does not exist here
-                worker.main(parent, descriptors, job)
+                worker.main(parent, descriptors, workload)
             except BaseException:
                 traceback.print_exc()
             finally:

@@ -1,6 +1,6 @@
-"""A loader worker's side: answer tasks until the parent closes the sockets or dies.
+"""A loader worker's side: answer chunks until the parent closes the sockets or dies.
 
-A lane is a socket for tasks and targets, and a nameless shared file for pixels, which goes when its users do.
+A lane is a socket for chunks and targets, and a nameless shared file for pixels, which goes when its users do.
 """
 
 import math
@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xbench.data.jobs import Job, Renderer, Targets, Task
+from xbench.data.workloads import Chunk, Renderer, Targets, Workload
 from xbench.errors import RunError, XbenchError
 
 #: The trainer answers these with a checkpoint, for which it needs its batches.
@@ -57,14 +57,14 @@ class Lane:
         return content
 
 
-def main(parent: int, descriptors: Sequence[tuple[int, int]], job: Job | None = None) -> None:
-    """Serve the lanes. A forked worker already has its job; a spawned one is sent it."""
+def main(parent: int, descriptors: Sequence[tuple[int, int]], workload: Workload | None = None) -> None:
+    """Serve the lanes. A forked worker already has its workload; a spawned one is sent it."""
     for number in TRAINER_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     lanes = [Lane(*pair) for pair in descriptors]
     with suppress(ConnectionError):
-        _serve(lanes, (job or lanes[0].receive()).start())
+        _serve(lanes, (workload or lanes[0].receive()).start())
 
 
 def _exit_with(parent: int) -> None:
@@ -81,13 +81,13 @@ def _serve(lanes: Sequence[Lane], render: Renderer) -> None:
     while True:
         for ready, _ in selector.select():
             lane = ready.data
-            task, shape = lane.receive()
-            lane.send(_attempt(render, task, lane.pixels(shape)))
+            chunk, shape = lane.receive()
+            lane.send(_attempt(render, chunk, lane.pixels(shape)))
 
 
-def _attempt(render: Renderer, task: Task, out: NDArray[np.uint8]) -> Targets | XbenchError:
+def _attempt(render: Renderer, chunk: Chunk, out: NDArray[np.uint8]) -> Targets | XbenchError:
     try:
-        return render(task, out)
+        return render(chunk, out)
     except XbenchError as error:
         return error
     except Exception:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from xbench.errors import UserError
-from xbench.record import run
-from xbench.record.tensors import read_tensors, select_prefix
+from xbench.rundir import run
+from xbench.rundir.tensors import read_tensors, select_prefix
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 

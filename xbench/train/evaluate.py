@@ -1,111 +1,103 @@
-"""Evaluation in which every image counts exactly once, whatever the layout."""
+"""Evaluating a trained model outside a run, with per-class and per-image tables."""
 
-import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import csv
+import io
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
 
-from xbench.config.batching import share
+from xbench.config import resolve
 from xbench.config.schema import Config
-from xbench.data import EvalLoader, Source
-from xbench.device import Backend
-from xbench.device.tracing import NotReplayable
+from xbench.data import Source, open_split, split_classes
+from xbench.device import open_backend
 from xbench.errors import UserError
-from xbench.train.forward import Forward, eval_mode
-from xbench.train.step import pad_rows
-from xbench.train.task import Normalise
+from xbench.files import write_atomically
+from xbench.model.trained import Trained, load_trained
+from xbench.train.evaluator import Evaluator, Scores
 
-_Logits = Callable[[Tensor], Tensor]
+_DEFAULT_BATCH = 64
 
 
 @dataclass(frozen=True)
-class Scores:
-    """One entry for each image of the split, in its order. An unreadable image has label -1."""
-
-    labels: NDArray[np.int64]
-    predictions: NDArray[np.int64]
-    confidences: NDArray[np.float64]
-    ranks: NDArray[np.int64]  # how many classes come before the true one
-    losses: NDArray[np.float64]
-
-    def summary(self) -> dict[str, float]:
-        read = self.labels >= 0
-        count = int(read.sum())
-        if not count:
-            raise UserError("none of the evaluation images can be read; `xbench doctor` lists the causes")
-        top1, top5 = (100 * int((self.ranks[read] < k).sum()) / count for k in (1, 5))
-        return {"top1": top1, "top5": top5, "loss": math.fsum(self.losses[read]) / count, "count": count}
+class Assessment:
+    line: dict[str, Any]  # the fields of an evals.jsonl line
+    scores: Scores
+    where: str
+    is_main: bool
 
 
-def describe_scores(line: dict[str, Any]) -> str:
-    text = f"top-1 {line['top1']:.2f}  top-5 {line['top5']:.2f}  loss {line['loss']:.4f}  on {line['count']:,} images"
-    return text + (f"  (EMA top-1 {line['ema_top1']:.2f})" if "ema_top1" in line else "")
+def assess(config: Config, *, per_class: Path | None = None, predictions: Path | None = None) -> Assessment:
+    """Evaluate `model.checkpoint` or `model.pretrained` on the evaluation split of `data.root`."""
+    config = resolve(config)
+    for path in filter(None, (per_class, predictions)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise UserError(f"cannot write {path}: give a file name in a folder that exists")
+    with open_backend(config) as backend:
+        for warning in backend.hardware.warnings if backend.world.is_main else ():
+            print(f"warning: {warning}", file=sys.stderr)
+        found = split_classes(config.data, "val")
+        trained = load_trained(config)
+        source = _open(config, trained, found)
+        rows = (config.train.micro_batch or _DEFAULT_BATCH) * backend.hardware.devices // backend.world.size
+        evaluator = Evaluator(config, source, rows, backend, replay=backend.tracer is not None)
+        (scores,) = evaluator([backend.place(trained.module)])
+    hardware, is_main = backend.hardware, backend.world.is_main
+    if is_main:
+        for message in evaluator.unreadable:
+            print(f"warning: {message}", file=sys.stderr)
+        if per_class:
+            _write_csv(per_class, _class_rows(scores, source.classes))
+        if predictions:
+            _write_csv(predictions, _image_rows(scores, source))
+    where = f"{hardware.devices} x {hardware.name}, {hardware.precision} {hardware.precision_note}".strip()
+    return Assessment({"step": trained.step, "epoch": trained.epoch, **scores.summary()}, scores, where, is_main)
 
 
-def _score(logits: Tensor, labels: Tensor) -> Tensor:
-    """On the host and in float64: devices break ties differently, and bf16 cannot count."""
-    log_p = logits.double().log_softmax(1)
-    true = log_p.gather(1, labels.clamp(min=0)[:, None])
-    earlier = torch.arange(log_p.shape[1]) < labels[:, None]
-    ranks = ((log_p > true) | ((log_p == true) & earlier)).sum(1)
-    ranks[true[:, 0].isnan()] = 2**31
-    best, predictions = log_p.max(1)
-    return torch.stack([labels, predictions, best.exp(), ranks, -true[:, 0]], 1)
+def _open(config: Config, trained: Trained, found: Sequence[str]) -> Source:
+    if not config.data.class_map:
+        return open_split(config.data, "val", trained.classes_for(found))
+    source = open_split(config.data, "val")
+    if len(source.classes) > trained.outputs:
+        raise UserError(f"data.class_map has {len(source.classes)} classes, and the model {trained.outputs} outputs")
+    return source
 
 
-class Evaluator:
-    def __init__(self, config: Config, source: Source, rows: int, backend: Backend, *, replay: bool) -> None:
-        """`rows` is the most images that one process puts through the model at once."""
-        world, local = backend.world, backend.hardware.devices // backend.world.size
-        largest_share = math.ceil(len(source) / world.size)
-        self._rows = math.ceil(min(rows, largest_share) / local) * local
-        self._batches = math.ceil(largest_share / self._rows)
-        self._backend, self._normalise, self._replay = backend, Normalise(config.data, backend), replay
-        self._blank = torch.zeros(0, config.data.eval_size or 0, config.data.eval_size or 0, 3, dtype=torch.uint8)
-        indices = share(len(source), world.size, world.rank)
-        self._loader = EvalLoader(
-            config, source, indices, self._rows, workers=backend.hardware.workers, pin_memory=backend.pin_memory
+def _class_rows(scores: Scores, classes: Sequence[str]) -> Iterator[tuple]:
+    yield "class", "label", "count", "top1", "top5"
+    for label in np.unique(scores.labels[scores.labels >= 0]):
+        ranks = scores.ranks[scores.labels == label]
+        yield classes[label], label, len(ranks), *(round(100 * (ranks < k).mean(), 4) for k in (1, 5))
+
+
+def _image_rows(scores: Scores, source: Source) -> Iterator[tuple]:
+    yield "image", "class", "prediction", "predicted_label", "confidence", "correct"
+    names = dict(enumerate(source.classes))
+    for index in np.flatnonzero(scores.labels >= 0):
+        label, predicted = int(scores.labels[index]), int(scores.predictions[index])
+        confidence = round(scores.confidences[index], 6)
+        yield (
+            source.name(int(index)),
+            names[label],
+            names.get(predicted, ""),
+            predicted,
+            confidence,
+            int(label == predicted),
         )
-        self.unreadable: list[str] = []
 
-    def __call__(self, models: Sequence[nn.Module]) -> list[Scores]:
-        """Score several models on one reading of the images. Each is left in the mode it was in."""
-        with self._loader, eval_mode(*models):  # between evaluations, its workers would only hold memory
-            own, unreadable = self._own_share([self._forward(model) for model in models])
-        shares, messages = zip(*self._backend.world.gather((own.numpy(), unreadable)), strict=True)
-        self.unreadable = [message for part in messages for message in part]
-        return [
-            Scores(labels.astype(np.int64), predictions.astype(np.int64), confidences, ranks.astype(np.int64), losses)
-            for labels, predictions, confidences, ranks, losses in np.concatenate(shares, 1).transpose(0, 2, 1)
-        ]
 
-    def _forward(self, model: nn.Module) -> _Logits:
-        """Each evaluation traces afresh, since the model's Python may have changed since the last."""
-        forward = Forward(model, self._normalise, self._backend)
-        if self._replay:
-            with suppress(NotReplayable):
-                return forward.replayed(self._send(self._blank))
-        return forward
+def _write_csv(path: Path, rows: Iterable[tuple]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_inert, row) for row in rows)
+    try:
+        write_atomically(path, text.getvalue().encode(errors="surrogateescape"))
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
 
-    def _own_share(self, forwards: Sequence[_Logits]) -> tuple[Tensor, list[str]]:
-        scores, unreadable = [], list[str]()
-        for batch in self._loader:
-            scores.append(torch.stack([_score(own, batch.labels) for own in self._logits(forwards, batch.images)]))
-            unreadable += batch.unreadable
-        if self._backend.hardware.static_shapes:  # all hosts run one program, even one that is out of images
-            for _ in range(self._batches - len(scores)):
-                self._logits(forwards, self._blank)
-        return torch.cat([torch.empty(len(forwards), 0, 5, dtype=torch.float64), *scores], 1), unreadable
 
-    def _logits(self, forwards: Sequence[_Logits], images: Tensor) -> list[Tensor]:
-        sent = self._send(images)
-        return [self._backend.fetch_samples(forward(sent))[: len(images)] for forward in forwards]
-
-    def _send(self, images: Tensor) -> Tensor:
-        return self._backend.send(pad_rows(images, self._rows if self._backend.hardware.static_shapes else None))[0]
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run a file or class name that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

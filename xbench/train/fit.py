@@ -10,10 +10,10 @@ from torch import nn
 from xbench.config import Config, override
 from xbench.data import TrainLoader
 from xbench.device import open_backend
-from xbench.record import Run
-from xbench.record.claim import Claim, check_same_model, claim, own_model_name
-from xbench.record.writer import RunWriter
-from xbench.train.evaluate import Evaluator, describe_scores
+from xbench.rundir import Run
+from xbench.rundir.claim import Claim, check_same_model, claim, own_model_name
+from xbench.rundir.writer import RunWriter
+from xbench.train.evaluator import Evaluator, describe_scores
 from xbench.train.interrupt import stop_requests
 from xbench.train.journal import Journal
 from xbench.train.loop import Loop
@@ -29,7 +29,7 @@ from xbench.train.prepare import (
 )
 from xbench.train.progress import Display
 from xbench.train.schedule import Schedule
-from xbench.train.step import TrainStep
+from xbench.train.stepper import Stepper
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def _already_finished(folder: Path, display: Display) -> Result:
     return Result(folder, "finished", last[0] if last else None)
 
 
-def _train_leg(step: TrainStep, splits: Splits, found: Claim, facts: dict[str, Any], display: Display) -> Result:
+def _train_leg(step: Stepper, splits: Splits, found: Claim, facts: dict[str, Any], display: Display) -> Result:
     plan, config, backend = step.plan, step.config, step.backend
     assert plan.total_steps and plan.steps_per_epoch
     start = found.checkpoint.step if found.checkpoint else 0

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from xbench.device import Backend
 from xbench.device.tracing import NotReplayable, Tensors
+from xbench.train.objective import Normalise
 from xbench.train.replay import refusing_python_changes
 from xbench.train.state import holding, module_tensors
-from xbench.train.task import Normalise
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from xbench.config.plan import Plan
 from xbench.data import Batch
 from xbench.device import Backend
 from xbench.errors import RunError
-from xbench.record import run
-from xbench.record.writer import RunWriter
+from xbench.rundir import run
+from xbench.rundir.writer import RunWriter
 from xbench.train.progress import Display
 
 # The scale starts at 2^16 and halves at each skip, so by now fp16 overflow is no longer the cause.

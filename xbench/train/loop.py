@@ -10,20 +10,20 @@ from torch import Tensor
 
 from xbench.data import Batch
 from xbench.errors import RunError, UserError
-from xbench.record import run
-from xbench.record.checkpoints import Checkpoint
-from xbench.record.writer import RunWriter
-from xbench.train.evaluate import Evaluator, describe_scores
+from xbench.rundir import run
+from xbench.rundir.checkpoints import Checkpoint
+from xbench.rundir.writer import RunWriter
+from xbench.train.evaluator import Evaluator, describe_scores
 from xbench.train.interrupt import StopRequest
 from xbench.train.journal import Journal
 from xbench.train.progress import Display
 from xbench.train.schedule import Schedule
-from xbench.train.step import TrainStep
+from xbench.train.stepper import Stepper
 
 
 @dataclass
 class Loop:
-    step: TrainStep
+    step: Stepper
     schedule: Schedule
     evaluator: Evaluator
     journal: Journal

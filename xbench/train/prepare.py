@@ -22,14 +22,14 @@ from xbench.errors import UserError
 from xbench.model.build import Built, build_keyed, build_model
 from xbench.model.keying import KeyedModel, key_model
 from xbench.model.trained import load_teacher
-from xbench.record.identity import differences, identity
-from xbench.record.tensors import digest
-from xbench.record.trackers import check_trackers
+from xbench.rundir.identity import differences, identity
+from xbench.rundir.tensors import digest
+from xbench.rundir.trackers import check_trackers
 from xbench.train.forward import eval_mode
+from xbench.train.objective import Teacher
 from xbench.train.optimizer import build_optimizer, optimizer_class
 from xbench.train.schedule import Schedule
-from xbench.train.step import TrainStep
-from xbench.train.task import Teacher
+from xbench.train.stepper import Stepper
 
 OwnModel = nn.Module | Callable[[], nn.Module]
 
@@ -127,11 +127,11 @@ def share_weights(module: nn.Module, world: World) -> str:
     return hashes[0]
 
 
-def make_step(plan: Plan, model: KeyedModel, splits: Splits, backend: Backend) -> TrainStep:
+def make_step(plan: Plan, model: KeyedModel, splits: Splits, backend: Backend) -> Stepper:
     teacher = None
     if plan.config.distill.kind != "none":
         teacher = Teacher(load_teacher(plan.config), splits.train.classes, model.outputs, backend)
-    return TrainStep(plan, model, teacher, backend)
+    return Stepper(plan, model, teacher, backend)
 
 
 def _build(config: Config, train: Source | None, own: OwnModel | None, load: bool) -> Built:

@@ -13,10 +13,10 @@ from xbench.errors import RunError
 from xbench.model.batchnorm import SpanningGroups
 from xbench.model.python_state import PythonState
 from xbench.train.ema import Ema
+from xbench.train.objective import Inputs, Objective
 from xbench.train.rules import Rule
 from xbench.train.state import EMA, MODEL, OPTIMIZER, module_tensors, slot_name, split_slot_name
 from xbench.train.step_function import Scalars, StepFunction
-from xbench.train.task import Inputs, Task
 
 _SUM = "sum/"  # entries of the state that add up a step's passes, and are zero between steps
 
@@ -46,19 +46,21 @@ class ReplayedStep:
     One pass is one graph. Several are a graph that adds a pass to the sums, and one that updates.
     """
 
-    def __init__(self, plan: Plan, task: Task, rule: Rule, ema: Ema | None, backend: Backend, blank: Inputs) -> None:
+    def __init__(
+        self, plan: Plan, objective: Objective, rule: Rule, ema: Ema | None, backend: Backend, blank: Inputs
+    ) -> None:
         """Raises NotReplayable. Nothing is compiled or run yet. `blank` is a pass with the shapes of all others."""
         assert backend.tracer
-        self._plan, self._task, self._rule, self._ema, self._backend = plan, task, rule, ema, backend
+        self._plan, self._objective, self._rule, self._ema, self._backend = plan, objective, rule, ema, backend
         self._tracer, self._blank = backend.tracer, blank
-        self._function = StepFunction(task, rule, ema, plan.config.optim.clip_norm)
+        self._function = StepFunction(objective, rule, ema, plan.config.optim.clip_norm)
         self._sums: Tensors = {}
         self._shapes: dict[str, torch.Size] = {}  # of the sums, as the step function has them
         self._sums_by_device = False
         self._membership: list[Tensor] = []
         self._new_slots: Tensors = {}  # meta tensors for what the optimiser creates in its first step
         self.reload()
-        with refusing_python_changes(task.model, *([task.teacher.module] if task.teacher else [])):
+        with refusing_python_changes(objective.model, *([objective.teacher.module] if objective.teacher else [])):
             self._each_pass, self._last = self._try()
         self.reload()
 
@@ -82,7 +84,7 @@ class ReplayedStep:
 
     def reload(self) -> None:
         """Take up the optimiser's state, after a checkpoint has replaced it."""
-        model, optimizer = module_tensors(self._task.model, MODEL), self._rule.optimizer
+        model, optimizer = module_tensors(self._objective.model, MODEL), self._rule.optimizer
         self._state = model | (module_tensors(self._ema.module, EMA) if self._ema else {}) | self._sums
         for name, weight in model.items():
             slots = optimizer.state.get(weight, {})

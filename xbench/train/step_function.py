@@ -13,9 +13,9 @@ from torch.nn.utils import get_total_norm
 from xbench.device.tracing import Tensors
 from xbench.model.batchnorm import SpanningGroups, moved_statistics
 from xbench.train.ema import Ema
+from xbench.train.objective import Inputs, Objective
 from xbench.train.rules import Rule
 from xbench.train.state import MODEL, holding, module_tensors
-from xbench.train.task import Inputs, Task
 from xbench.train.tensor_list import TensorList
 
 TOTALS = "totals"  # among a pass's sums: its share of the loss, then of the BatchNorm statistics
@@ -37,9 +37,9 @@ class Scalars(NamedTuple):
 
 
 class StepFunction:
-    def __init__(self, task: Task, rule: Rule, ema: Ema | None, clip_norm: float | None) -> None:
-        self._task, self._rule, self._ema, self._clip_norm = task, rule, ema, clip_norm
-        self._model = module_tensors(task.model, MODEL)
+    def __init__(self, objective: Objective, rule: Rule, ema: Ema | None, clip_norm: float | None) -> None:
+        self._objective, self._rule, self._ema, self._clip_norm = objective, rule, ema, clip_norm
+        self._model = module_tensors(objective.model, MODEL)
 
     def __call__(self, state: Tensors, batch: Inputs, scalars: Tensor) -> tuple[Tensors, Tensor]:
         """A step of one pass. The measurements are the loss and the gradient's norm."""
@@ -49,14 +49,14 @@ class StepFunction:
 
     def one_pass(self, state: Tensors, batch: Inputs, groups: SpanningGroups | None = None) -> tuple[Tensors, Tensors]:
         """The model's tensors as its forward pass left them; and the gradients, by their weights' names, and TOTALS."""
-        task = self._task
+        objective = self._objective
         with holding(self._model, state):
-            task.begin(batch, groups)
-            with task.precision.arithmetic():
-                loss = task(batch)
+            objective.begin(batch, groups)
+            with objective.precision.arithmetic():
+                loss = objective(batch)
                 loss.backward()
             sums = {name: tensor.grad for name, tensor in self._model.items() if tensor.grad is not None}
-            sums[TOTALS] = task.totals(loss, batch)
+            sums[TOTALS] = objective.totals(loss, batch)
             return {name: tensor.detach() for name, tensor in self._model.items()}, sums
 
     @torch.no_grad()
@@ -70,7 +70,7 @@ class StepFunction:
             factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)  # as torch's `clip_grad_norm_`
             gradients = dict(zip(gradients, TensorList(gradients.values()) * factor, strict=True))
         new = self._rule.update(state, gradients, scalars.groups)
-        if layers := self._task.batch_norms:
+        if layers := self._objective.batch_norms:
             names = {tensor: name for name, tensor in self._model.items()}
             moved = moved_statistics(layers, statistics, lambda buffer: state[names[buffer]])
             new |= {names[buffer]: value for buffer, value in moved.items()}

@@ -59,10 +59,10 @@ class TracedRule(Rule):
     def _slots(self) -> Tensors:
         names: dict[Any, str] = {weight: name for name, weight in self._weights.items()}
         slots = {}
-        for weight, own in self._twin.state.items():
+        for weight, entries in self._twin.state.items():
             if weight not in names:
                 raise NotReplayable(f"{self._name} keeps its `{weight}` on the host")
-            for slot, value in own.items():
+            for slot, value in entries.items():
                 if not isinstance(value, Tensor) or value.device != weight.device:
                     raise NotReplayable(f"{self._name} keeps its `{slot}` on the host")
                 slots[slot_name(names[weight], slot)] = value

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from xbench import keyed
 from xbench.data import Batch
-from xbench.train.step import TrainStep
+from xbench.train.stepper import Stepper
 
 _SLOTS = 16  # of the global batch, evenly spread
 _VALUES = 64  # for each sample and module, and for each gradient
@@ -21,12 +21,12 @@ _KINKS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.Hardswish, nn.Hardsigmoi
 class _Outputs:
     """Hooks that keep a few values of each output on the device."""
 
-    def __init__(self, step: TrainStep) -> None:
+    def __init__(self, stepper: Stepper) -> None:
         self.passes: list[dict[str, Tensor]] = []
         self.smallest_kink = math.inf  # values per sample in the smallest layer whose derivative jumps
-        self._samples, self._calls, self._active = step.keyed.samples, Counter[str](), False
-        self.hooks = [step.model.register_forward_pre_hook(self._begin)]
-        self.hooks += [m.register_forward_hook(partial(self._keep, name)) for name, m in step.model.named_modules()]
+        self._samples, self._calls, self._active = stepper.keyed.samples, Counter[str](), False
+        self.hooks = [stepper.model.register_forward_pre_hook(self._begin)]
+        self.hooks += [m.register_forward_hook(partial(self._keep, name)) for name, m in stepper.model.named_modules()]
 
     def _begin(self, *_: Any) -> None:
         self.passes.append({})
@@ -51,11 +51,11 @@ class _Outputs:
             self.smallest_kink = min(self.smallest_kink, length)
 
 
-def capture(step: TrainStep, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor], float]:
+def capture(stepper: Stepper, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor], float]:
     """Outputs, gradient sketches, and the relative change in a gradient when one ReLU flips. No update is made."""
-    backend, cut, watch = step.backend, step.plan.cut, _Outputs(step)
+    backend, cut, watch = stepper.backend, stepper.plan.cut, _Outputs(stepper)
     try:
-        step.gradients(batch)
+        stepper.gradients(batch)
     finally:
         for hook in watch.hooks:
             hook.remove()
@@ -68,10 +68,10 @@ def capture(step: TrainStep, batch: Batch) -> tuple[dict[str, Tensor], dict[str,
     parts = [part for rank in backend.world.gather(local_outputs) for part in rank]
     outputs = {name: torch.from_numpy(np.concatenate([part[name] for part in parts])) for name in parts[0]}
 
-    named = {name: p.grad for name, p in reversed(list(step.model.named_parameters())) if p.grad is not None}
+    named = {name: p.grad for name, p in reversed(list(stepper.model.named_parameters())) if p.grad is not None}
     fetched = zip(named, backend.fetch(list(named.values())), strict=True)
-    gradients = {name: _sketch(name, gradient) / step.scaler.get_scale() for name, gradient in fetched}
-    step.optimizer.zero_grad()
+    gradients = {name: _sketch(name, gradient) / stepper.scaler.get_scale() for name, gradient in fetched}
+    stepper.optimizer.zero_grad()
     return outputs, gradients, 1 / math.sqrt(watch.smallest_kink * cut.global_batch)
 
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from xbench.config.scaling import short
-from xbench.train.step import TrainStep
+from xbench.train.stepper import Stepper
 
 _RESOLUTION = 2.0**-9  # a relative change below this always rounds away in bf16
 
 
-def fragile_settings(step: TrainStep, before: Tensor, after: Tensor, lr: float, grad_norm: float) -> Iterator[str]:
+def fragile_settings(stepper: Stepper, before: Tensor, after: Tensor, lr: float, grad_norm: float) -> Iterator[str]:
     """`before` and `after` are all weights around one real update, made at `lr`."""
-    scaled, group = step.plan.scaled, step.optimizer.param_groups[-1]
-    if step.backend.precision.name != "pure_bf16":
+    scaled, group = stepper.plan.scaled, stepper.optimizer.param_groups[-1]
+    if stepper.backend.precision.name != "pure_bf16":
         at_peak = (after - before).abs() * (scaled.peak_lr / lr if lr else 0)
         moving = at_peak > 0
         peak, late = (((at_peak * k < _RESOLUTION * before.abs()) & moving).float().mean().item() for k in (1, 0.01))

@@ -17,13 +17,13 @@ _FORM = re.compile(rf"(auto|{'|'.join(BACKENDS)})(?::([1-9]\d*))?(?::({'|'.join(
 
 
 @dataclass(frozen=True)
-class Target:
+class Layout:
     name: str
     config: Config
     devices: int | None
 
 
-def parse_target(text: str, config: Config) -> Target:
+def parse_layout(text: str, config: Config) -> Layout:
     head, *overrides = re.split(r",(?=[\w.]+=)", text)
     if not (match := _FORM.fullmatch(head)):
         raise UserError(
@@ -32,18 +32,18 @@ def parse_target(text: str, config: Config) -> Target:
         )
     backend, devices, precision = match.groups()
     settings = [f"device.backend={backend}", *([f"device.precision={precision}"] if precision else []), *overrides]
-    return Target(text, override(config, settings), int(devices) if devices else None)
+    return Layout(text, override(config, settings), int(devices) if devices else None)
 
 
-def record_on(target: Target, steps: int) -> Recording:
+def recording_on(layout: Layout, steps: int) -> Recording:
     with tempfile.TemporaryDirectory(prefix="xbench-parity-") as name:
         folder = Path(name)
-        (folder / "config.yaml").write_text(dump_config(target.config))
-        module = ["-m", "xbench.compare.parity.record", str(folder / "config.yaml"), str(steps), name]
-        command = [*launcher(target.config.device.backend, target.devices), *module]
+        (folder / "config.yaml").write_text(dump_config(layout.config))
+        module = ["-m", "xbench.compare.parity.measure", str(folder / "config.yaml"), str(steps), name]
+        command = [*launcher(layout.config.device.backend, layout.devices), *module]
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
         if (folder / "error").exists():
-            raise UserError(f"--on {target.name}: {(folder / 'error').read_text()}")
+            raise UserError(f"--on {layout.name}: {(folder / 'error').read_text()}")
         if done.returncode:
-            raise RunError(f"--on {target.name} failed:\n{done.stdout[-4000:]}")
+            raise RunError(f"--on {layout.name} failed:\n{done.stdout[-4000:]}")
         return Recording.read(folder / "recording")

@@ -9,7 +9,7 @@ from torch import Tensor
 from xbench.compare.side import Side
 from xbench.config import Config, override
 from xbench.errors import UserError
-from xbench.record.tensors import read_tensors, select_prefix, write_tensors
+from xbench.rundir.tensors import read_tensors, select_prefix, write_tensors
 
 FORMAT_VERSION = 1
 

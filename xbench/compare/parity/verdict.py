@@ -7,7 +7,7 @@ import torch
 
 from xbench.compare.diff import Finding, diff
 from xbench.compare.drift import whole_factor_hint
-from xbench.compare.parity.record import perturbation
+from xbench.compare.parity.measure import perturbation
 from xbench.compare.parity.recording import Recording, relative_error
 
 # Rounding enters at every operation, forward and backward, where the probe moved only the weights.

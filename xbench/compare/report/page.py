@@ -14,7 +14,7 @@ from xbench.compare.report.series import Series, closest_pair, curve, sort_into_
 from xbench.compare.side import devices_of
 from xbench.compare.stats import DEFAULT_LEVEL, compare, summarise
 from xbench.config import dump_config
-from xbench.record.run import Run
+from xbench.rundir.run import Run
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -43,7 +43,7 @@ def render(runs: Sequence[Run], title: str = "xbench report") -> str:
         _curves(series),
         *(_difference(series, index) for index in range(1, len(series))),
         tag("h2", "Runs"),
-        *(_record(run, index) for index, each in enumerate(series) for run in each.runs),
+        *(_run_section(run, index) for index, each in enumerate(series) for run in each.runs),
     )
     head = tag("head", _HEAD, tag("title", title), tag("style", style))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
@@ -124,7 +124,7 @@ def _drift(result: Diff, index: int) -> str:
     return _figure("Drift", plot_drift(drift.steps, drift.loss_gap, drift.allowed, parted, index))
 
 
-def _record(run: Run, index: int) -> Markup:
+def _run_section(run: Run, index: int) -> Markup:
     total = run.legs[-1]["plan"]["total_steps"]
     progress = f"{run.status} at step {run.steps[-1]['step'] if run.steps else 0:,} of {total:,}"
     score = f", top-1 {run.evals[-1]['top1']:.2f}" if run.evals else ""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xbench.compare.groups import precision_of, recipe_of
-from xbench.record.run import Run
+from xbench.rundir.run import Run
 
 MOST_POINTS = 300  # in a curve, so that the page stays small however long the run
 

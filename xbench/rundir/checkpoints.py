@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from xbench.errors import UserError
-from xbench.record.tensors import DamagedFileError, read_tensors, write_tensors
+from xbench.rundir.tensors import DamagedFileError, read_tensors, write_tensors
 
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 

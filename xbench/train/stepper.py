@@ -16,20 +16,20 @@ from xbench.device.tracing import NotReplayable
 from xbench.errors import UserError
 from xbench.model.batchnorm import update_running_statistics
 from xbench.model.keying import KeyedModel
-from xbench.record.checkpoints import Checkpoint
-from xbench.record.tensors import select_prefix
+from xbench.rundir.checkpoints import Checkpoint
+from xbench.rundir.tensors import select_prefix
 from xbench.train.ema import Ema
 from xbench.train.forward import Forward, eval_mode
+from xbench.train.objective import Inputs, Objective, Teacher
 from xbench.train.optimizer import build_optimizer, load_optimizer_state, optimizer_state, set_lr
 from xbench.train.replay import PythonChanged, ReplayedStep
 from xbench.train.rules import written_rule
 from xbench.train.skipping import SkippingUpdate
 from xbench.train.state import EMA, MODEL
-from xbench.train.task import Inputs, Task, Teacher
 from xbench.train.traced_rule import TracedRule
 
 
-class TrainStep:
+class Stepper:
     """Owns everything that a step changes. It replays the step where the backend can, and else updates in place."""
 
     def __init__(self, plan: Plan, model: KeyedModel, teacher: Teacher | None, backend: Backend) -> None:
@@ -42,8 +42,8 @@ class TrainStep:
         self.scaler = backend.precision.loss_scaler()
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         unused = [self.model.get_parameter(name) for name in model.unused]
-        self.task = Task(plan, model, teacher, backend)
-        self.sum = backend.gradient_sum(self.task, plan.cut, unused)
+        self.objective = Objective(plan, model, teacher, backend)
+        self.sum = backend.gradient_sum(self.objective, plan.cut, unused)
         self._spent_gradients: list[Tensor | None] = []
         self._replayed: ReplayedStep | None = None
         self._skipping: SkippingUpdate | None = None
@@ -61,7 +61,7 @@ class TrainStep:
         try:
             rule = written_rule(self.optimizer, self.model)
             rule = rule or TracedRule(self.optimizer, self.model, build_optimizer(self.config, self.model))
-            self._replayed = ReplayedStep(self.plan, self.task, rule, self.ema, self.backend, self._blank_pass())
+            self._replayed = ReplayedStep(self.plan, self.objective, rule, self.ema, self.backend, self._blank_pass())
         except NotReplayable as reason:
             self.plan = replace(self.plan, why_not_replayed=str(reason))
             if isinstance(reason, PythonChanged):
@@ -75,7 +75,7 @@ class TrainStep:
         (blank,) = self.backend.send(torch.zeros(self.plan.cut.rows, size, size, 3, dtype=torch.uint8))
         try:
             with eval_mode(self.model):
-                Forward(self.model, self.task.normalise, self.backend).replayed(blank)
+                Forward(self.model, self.objective.normalise, self.backend).replayed(blank)
         except NotReplayable as reason:
             self._note(f"evaluation is traced anew for each batch, which is slower, since {reason}")
 
@@ -116,12 +116,12 @@ class TrainStep:
             self.gradients(batch)
             self.optimizer.zero_grad()
         for inputs, last in self.passes(batch):
-            self.task.begin(inputs)
+            self.objective.begin(inputs)
             with self.sum.one_pass(last), self.backend.precision.arithmetic():
                 loss = self.sum.module(inputs)
                 self._spent_gradients.clear()
                 self.scaler.scale(loss * self.sum.loss_factor).backward()
-            self.sum.add(self.task.totals(loss, inputs))
+            self.sum.add(self.objective.totals(loss, inputs))
             if not last:
                 self.backend.flush()
         return self.sum.finish()

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 from xbench.config.schema import Config, DataConfig
 from xbench.data.decode import cause_of, decode
-from xbench.data.preprocess import Preprocessing, fit_for_evaluation
+from xbench.data.eval_crop import Preprocessing, fit_for_evaluation
 from xbench.data.sources.base import Source
 
 
-class Task(NamedTuple):
+class Chunk(NamedTuple):
     step: int
     rows: range  # slots of the global batch in training, indices of the source in evaluation
 
 
 class Targets(NamedTuple):
-    """All that a task gives beside its pixels."""
+    """All that a chunk gives beside its pixels."""
 
     labels: NDArray[np.int64]
     partner_labels: NDArray[np.int64]
@@ -28,11 +28,11 @@ class Targets(NamedTuple):
     unreadable: list[str]
 
 
-#: Fills uint8 [rows, size, size, 3] for a task.
-Renderer = Callable[[Task, NDArray[np.uint8]], Targets]
+#: Fills uint8 [rows, size, size, 3] for a chunk.
+Renderer = Callable[[Chunk, NDArray[np.uint8]], Targets]
 
 
-class Job(Protocol):
+class Workload(Protocol):
     """What is sent to a worker once."""
 
     @property
@@ -43,18 +43,18 @@ class Job(Protocol):
 
 
 @dataclass(frozen=True)
-class EvalJob:
+class EvalWorkload:
     data: DataConfig
     source: Source
 
     def start(self) -> Renderer:
         return self._render
 
-    def _render(self, task: Task, out: NDArray[np.uint8]) -> Targets:
+    def _render(self, chunk: Chunk, out: NDArray[np.uint8]) -> Targets:
         settings = Preprocessing.of(self.data)
-        labels = np.array([self.source.label(index) for index in task.rows])
+        labels = np.array([self.source.label(index) for index in chunk.rows])
         unreadable = []
-        for row, index in enumerate(task.rows):
+        for row, index in enumerate(chunk.rows):
             try:
                 image = fit_for_evaluation(decode(self.source.read(index), self.data), settings, self.data.max_pixels)
                 out[row] = np.frombuffer(image.tobytes(), np.uint8).reshape(out.shape[1:])
@@ -65,11 +65,13 @@ class EvalJob:
 
 
 @dataclass(frozen=True)
-class TrainJob:
+class TrainWorkload:
     config: Config
     source: Source
 
     def start(self) -> Renderer:
-        from xbench.data.collate import Collate  # imports Numba and SciPy, which only a rendering process needs
+        from xbench.data.train_renderer import (
+            TrainRenderer,  # imports Numba and SciPy, which only a rendering process needs
+        )
 
-        return Collate(self.config, self.source)
+        return TrainRenderer(self.config, self.source)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from xbench.config.foreign.launch import Launch
+from xbench.importing.launch import Launch
 
 IMAGENET_NORMALISATION = {"data.mean": [0.485, 0.456, 0.406], "data.std": [0.229, 0.224, 0.225]}
 

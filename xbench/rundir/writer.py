@@ -17,13 +17,13 @@ from xbench.config.plan import Plan
 from xbench.config.schema import Config, flatten
 from xbench.errors import RunError
 from xbench.files import write_atomically
-from xbench.record import run
-from xbench.record.checkpoints import Checkpoint, prune, write_checkpoint
-from xbench.record.claim import Claim
-from xbench.record.environment import describe_environment
-from xbench.record.identity import recipe_hash
-from xbench.record.tensors import select_prefix, write_tensors
-from xbench.record.trackers import open_trackers
+from xbench.rundir import run
+from xbench.rundir.checkpoints import Checkpoint, prune, write_checkpoint
+from xbench.rundir.claim import Claim
+from xbench.rundir.environment import describe_environment
+from xbench.rundir.identity import recipe_hash
+from xbench.rundir.tensors import select_prefix, write_tensors
+from xbench.rundir.trackers import open_trackers
 
 _LOGS = {run.STEPS: "train", run.EVALS: "val", run.TIMING: "speed", run.UNREADABLE: None}  # to tracker sections
 

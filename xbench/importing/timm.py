@@ -3,10 +3,10 @@
 from argparse import Namespace
 from pathlib import PurePosixPath
 
-from xbench.config.foreign import timm_parts
-from xbench.config.foreign.draft import Draft, set_batch, set_device, set_fp16
-from xbench.config.foreign.flags import Flag, choice, harmless, keyword, refused, unsupported, with_defaults
 from xbench.errors import UserError
+from xbench.importing import timm_parts
+from xbench.importing.draft import Draft, set_batch, set_device, set_fp16
+from xbench.importing.flags import Flag, choice, harmless, keyword, refused, unsupported, with_defaults
 
 _FOLDERS_FIX = "remove it: data.root reads class folders and WebDataset shards, and `xbench pack` converts Parquet"
 

@@ -10,7 +10,7 @@ import timm
 from tests.data.support import write_folder
 from tests.support import ROOT, TINY, Child, train
 from xbench import Run, UserError
-from xbench.record.run import read_lines
+from xbench.rundir.run import read_lines
 
 
 def test_the_run_directory(tmp_path, monkeypatch):

@@ -17,11 +17,11 @@ from torch.optim import lr_scheduler
 
 from xbench.cli import main
 from xbench.config import load_config, resolve
-from xbench.config.foreign import TRAINERS, from_timm_command, import_command, is_timm_command
-from xbench.config.foreign.torchvision import MODELS
 from xbench.config.scaling import scale
 from xbench.config.schema import flatten
 from xbench.errors import UserError
+from xbench.importing import TRAINERS, from_timm_command, import_command, is_timm_command
+from xbench.importing.torchvision import MODELS
 from xbench.train.schedule import Schedule
 
 GPU_COMMAND = "main.py --model deit_small_patch16_224 --batch-size 256 --epochs 100 --data-path DATA"
@@ -294,7 +294,7 @@ def test_mistakes_name_the_flag(trainer, command, world_size, message):
 def test_no_flag_is_dropped_unless_declared_harmless(trainer):
     """A row that is neither copied, harmless nor refused must be read somewhere by the translation."""
     flags, translate = TRAINERS[trainer]
-    modules = {translate.__module__, *(["xbench.config.foreign.timm_parts"] if trainer != "torchvision" else [])}
+    modules = {translate.__module__, *(["xbench.importing.timm_parts"] if trainer != "torchvision" else [])}
     source = "".join(inspect.getsource(sys.modules[name]) for name in modules)
     open_ended = [flag for flag in flags if not (flag.key or flag.harmless or flag.supported is not None)]
     assert {flag.dest for flag in open_ended if not re.search(rf"args\.{flag.dest}\b", source)} <= {"config"}

@@ -16,10 +16,10 @@ from xbench.data.augment.erase import erase, noise_table
 from xbench.data.augment.mixing import UNMIXED, draw_mixes
 from xbench.data.augment.pixels import mix_into, render
 from xbench.data.decode import Pixels, cause_of, decode_pixels
-from xbench.data.jobs import Targets, Task
+from xbench.data.eval_crop import Preprocessing
 from xbench.data.order import Order, stand_ins
-from xbench.data.preprocess import Preprocessing
 from xbench.data.sources.base import Source
+from xbench.data.workloads import Chunk, Targets
 from xbench.errors import UserError
 
 STAND_IN_TRIES = 32
@@ -32,7 +32,7 @@ class _Rendered(NamedTuple):
     pixels: Pixels
 
 
-class Collate:
+class TrainRenderer:
     def __init__(self, config: Config, source: Source) -> None:
         self.config, self.source = config, source
         settings = Preprocessing.of(config.data)
@@ -40,16 +40,16 @@ class Collate:
         self.noise = noise_table(config.augment.erase_mode, settings.mean, settings.std)
         self.order = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
 
-    def __call__(self, task: Task, out: NDArray[np.uint8]) -> Targets:
-        slots = np.array(task.rows)
-        mixes = draw_mixes(self.config, self.size, self.order.locate(task.step)[0], task.step, slots)
+    def __call__(self, chunk: Chunk, out: NDArray[np.uint8]) -> Targets:
+        slots = np.array(chunk.rows)
+        mixes = draw_mixes(self.config, self.size, self.order.locate(chunk.step)[0], chunk.step, slots)
         partners = np.where([mix.lam < 1 for mix in mixes], self.order.partners(slots), slots)
         unreadable: list[str] = []
         # A partner outside the slice is rendered here too, exactly as its own rank renders it.
-        upcoming = self._render_slots(task.step, np.union1d(slots, partners), unreadable)
+        upcoming = self._render_slots(chunk.step, np.union1d(slots, partners), unreadable)
         rendered: dict[int, _Rendered] = {}
         targets, total = [], 0
-        for image, slot, partner_slot, mix in zip(out, task.rows, partners.tolist(), mixes, strict=True):
+        for image, slot, partner_slot, mix in zip(out, chunk.rows, partners.tolist(), mixes, strict=True):
             rendered.pop(slot - 2, None)  # views are made as needed and dropped when used, to stay in the cache
             while slot not in rendered or partner_slot not in rendered:
                 rendered.update(next(upcoming))

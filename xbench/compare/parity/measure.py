@@ -19,11 +19,11 @@ from xbench.config.schema import flatten
 from xbench.data import TrainLoader
 from xbench.device import open_backend
 from xbench.errors import XbenchError
-from xbench.record.environment import describe_environment
+from xbench.rundir.environment import describe_environment
 from xbench.train.journal import step_line
 from xbench.train.prepare import check_ranks_agree, checked, make_step, open_splits, plan_run, share_weights
 from xbench.train.schedule import Schedule
-from xbench.train.step import TrainStep
+from xbench.train.stepper import Stepper
 
 # An fp32 result is a sum of hundreds of terms, each rounded: about sqrt(256) roundings' worth.
 _FP32_ROUNDINGS = 16
@@ -35,7 +35,7 @@ def perturbation(precision: str) -> float:
     return max(UNIT_ROUNDOFF[precision], _FP32_ROUNDINGS * UNIT_ROUNDOFF["fp32"])
 
 
-def record(config: Config, steps: int) -> Recording:
+def make_recording(config: Config, steps: int) -> Recording:
     config = checked(config)
     with open_backend(config) as backend:
         splits = open_splits(config)
@@ -43,23 +43,23 @@ def record(config: Config, steps: int) -> Recording:
         plan, model = plan_run(config, backend.hardware, splits.train)
         assert plan.steps_per_epoch and plan.total_steps
         initial_weights = share_weights(model.module, backend.world)
-        step, schedule = make_step(plan, model, splits, backend), Schedule(config, plan.steps_per_epoch)
-        step.scaler = backend.precision.loss_scaler(_SAFE_LOSS_SCALE)
+        stepper, schedule = make_step(plan, model, splits, backend), Schedule(config, plan.steps_per_epoch)
+        stepper.scaler = backend.precision.loss_scaler(_SAFE_LOSS_SCALE)
         wanted, slots, lines = range(min(steps, plan.total_steps)), plan.cut.slots(backend.world.rank), []
         with TrainLoader(config, splits.train, wanted, slots, workers=backend.hardware.workers) as batches:
             for batch in batches:
                 if batch.step == 0:
-                    outputs, gradients, one_flip = capture(step, batch)
-                    with _perturbed(step):
-                        perturbed = capture(step, batch)
+                    outputs, gradients, one_flip = capture(stepper, batch)
+                    with _perturbed(stepper):
+                        perturbed = capture(stepper, batch)
                 if batch.step == wanted[-1]:
-                    before = _weights(step)
+                    before = _weights(stepper)
                 lr = schedule(batch.step)
-                loss, norm = (v if math.isfinite(v) else None for v in backend.fetch([step(batch, lr)])[0].tolist())
+                loss, norm = (v if math.isfinite(v) else None for v in backend.fetch([stepper(batch, lr)])[0].tolist())
                 lines.append(step_line(batch.step + 1, lr, loss, norm, backend.world.gather(batch.hash)))
         facts = {
             "config": flatten(config),
-            "leg": {**describe_environment(), "device": backend.details(), "plan": step.plan.summary()},
+            "leg": {**describe_environment(), "device": backend.details(), "plan": stepper.plan.summary()},
             "data": splits.describe(),
             "initial_weights": initial_weights,
             "steps": lines,
@@ -68,24 +68,24 @@ def record(config: Config, steps: int) -> Recording:
                 for part, values, moved in (("outputs", outputs, perturbed[0]), ("gradients", gradients, perturbed[1]))
             },
             "one_flip": one_flip,
-            "fragile": list(fragile_settings(step, before, _weights(step), lr, norm or 0.0)),
+            "fragile": list(fragile_settings(stepper, before, _weights(stepper), lr, norm or 0.0)),
         }
     return Recording(outputs, gradients, facts)
 
 
-def _weights(step: TrainStep) -> Tensor:
-    return torch.cat([weight.float().flatten() for weight in step.backend.fetch(step.parameters)])
+def _weights(stepper: Stepper) -> Tensor:
+    return torch.cat([weight.float().flatten() for weight in stepper.backend.fetch(stepper.parameters)])
 
 
 @contextmanager
-def _perturbed(step: TrainStep) -> Iterator[None]:
+def _perturbed(stepper: Stepper) -> Iterator[None]:
     """Move every weight by one operation's error, to see how far this model amplifies rounding."""
-    backend = step.backend
-    original, size = backend.fetch(step.parameters), perturbation(backend.precision.name)
+    backend = stepper.backend
+    original, size = backend.fetch(stepper.parameters), perturbation(backend.precision.name)
 
     def load(weights: list[Tensor]) -> None:
         with torch.no_grad():
-            for parameter, weight in zip(step.parameters, weights, strict=True):
+            for parameter, weight in zip(stepper.parameters, weights, strict=True):
                 parameter.copy_(weight.to(parameter.dtype))
         backend.flush()
 
@@ -98,7 +98,7 @@ def _perturbed(step: TrainStep) -> Iterator[None]:
 def _main(config: str, steps: str, folder: str) -> int:
     """The outcome goes to a file, since a launcher buries its children's output and exit status."""
     try:
-        record(load_config(config), int(steps)).write(Path(folder, "recording"))
+        make_recording(load_config(config), int(steps)).write(Path(folder, "recording"))
     except XbenchError as error:
         Path(folder, "error").write_text(str(error))
         return error.exit_status

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from xbench.config.foreign import deit, timm, torchvision
-from xbench.config.foreign.draft import Draft
-from xbench.config.foreign.flags import Flag, close_flags, complete, read_argv, read_mapping
-from xbench.config.foreign.imported import Imported, peak_lr_note
-from xbench.config.foreign.launch import Launch, split_command
 from xbench.config.load import override, read_yaml
 from xbench.config.schema import Config, flatten
 from xbench.config.switches import bf16_switch
 from xbench.errors import UserError
+from xbench.importing import deit, timm, torchvision
+from xbench.importing.draft import Draft
+from xbench.importing.flags import Flag, close_flags, complete, read_argv, read_mapping
+from xbench.importing.imported import Imported, peak_lr_note
+from xbench.importing.launch import Launch, split_command
 
 TRAINERS: dict[str, tuple[Sequence[Flag], Callable[[Draft, Namespace], None]]] = {
     "deit": (deit.FLAGS, deit.translate),

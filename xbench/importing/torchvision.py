@@ -4,9 +4,9 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from xbench.config.foreign.draft import IMAGENET_NORMALISATION, Draft, set_batch, set_device, set_fp16
-from xbench.config.foreign.flags import Flag, choice, harmless, refused, unsupported
-from xbench.config.foreign.timm_parts import RESUME_FIX
+from xbench.importing.draft import IMAGENET_NORMALISATION, Draft, set_batch, set_device, set_fp16
+from xbench.importing.flags import Flag, choice, harmless, refused, unsupported
+from xbench.importing.timm_parts import RESUME_FIX
 
 _RESNETS = (
     *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from xbench.config.foreign.draft import Draft
-from xbench.config.foreign.flags import Flag, choice, harmless, refused, unsupported
 from xbench.config.schema import allows_jitter
+from xbench.importing.draft import Draft
+from xbench.importing.flags import Flag, choice, harmless, refused, unsupported
 
 RESUME_FIX = "remove it. A run resumes from its run.dir by itself, and model.checkpoint=FILE starts from weights"
 

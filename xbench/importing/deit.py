@@ -3,9 +3,9 @@
 import re
 from argparse import Namespace
 
-from xbench.config.foreign import timm_parts
-from xbench.config.foreign.draft import IMAGENET_NORMALISATION, Draft, set_batch, set_device, set_fp16
-from xbench.config.foreign.flags import Flag, choice, harmless, refused, unsupported, with_defaults
+from xbench.importing import timm_parts
+from xbench.importing.draft import IMAGENET_NORMALISATION, Draft, set_batch, set_device, set_fp16
+from xbench.importing.flags import Flag, choice, harmless, refused, unsupported, with_defaults
 
 FLAGS = (
     *with_defaults(

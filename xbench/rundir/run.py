@@ -77,7 +77,7 @@ class Run:
         return read_lines(self.dir / TIMING)
 
     def weights(self) -> "dict[str, Tensor]":
-        from xbench.record.tensors import read_tensors  # imports torch, which reading the logs does not need
+        from xbench.rundir.tensors import read_tensors  # imports torch, which reading the logs does not need
 
         return read_tensors(self.dir / WEIGHTS)[0]
 

@@ -1,5 +1,5 @@
 """The run directory: its manifest, logs and checkpoints, and the trackers that mirror it."""
 
-from xbench.record.run import Run
+from xbench.rundir.run import Run
 
 __all__ = ["Run"]

@@ -58,7 +58,7 @@ class Teacher:
             return self.module(self.normalise(images)).index_select(1, self.columns)
 
 
-class Task(nn.Module):
+class Objective(nn.Module):
     def __init__(self, plan: Plan, model: KeyedModel, teacher: Teacher | None, backend: Backend) -> None:
         super().__init__()
         self.model, self.functional = model.module, model.functional

@@ -15,11 +15,11 @@ from torch import nn
 from xbench.config.schema import Config
 from xbench.errors import UserError
 from xbench.files import PARTIAL_SUFFIX
-from xbench.record import run
-from xbench.record.checkpoints import Checkpoint, latest_checkpoint
-from xbench.record.identity import differences, identity, recipe_hash
-from xbench.record.lock import LOCK, locked
-from xbench.record.tensors import select_prefix
+from xbench.rundir import run
+from xbench.rundir.checkpoints import Checkpoint, latest_checkpoint
+from xbench.rundir.identity import differences, identity, recipe_hash
+from xbench.rundir.lock import LOCK, locked
+from xbench.rundir.tensors import select_prefix
 
 _OURS = (run.CONFIG, run.STEPS, run.EVALS, run.TIMING, run.WEIGHTS, run.EMA_WEIGHTS, run.CHECKPOINTS)
 

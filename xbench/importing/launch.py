@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from xbench.config.foreign.flags import Parser
 from xbench.config.switches import bf16_switch
 from xbench.errors import UserError
+from xbench.importing.flags import Parser
 
 
 @dataclass(frozen=True)
