@@ -34,7 +34,6 @@ class Backend(ABC):
     pin_memory = False
     channels_last = False
     fused_optimizers = False
-    tensors_on_heap = False  # the C library allocates them, with no cache in between
     tracer: Tracer | None = None  # where tracing a step once spares the host most of its work
     compiled = False  # the model is traced, so few large operations beat many small ones
 
@@ -67,8 +66,11 @@ class Backend(ABC):
         """A module whose backward pass averages gradients over all devices."""
 
     @abstractmethod
-    def gradient_sum(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
-        """The way to sum `module`'s gradients over a step; `unused` parameters never get one."""
+    def parallelize(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
+        """Spread a placed module over the devices, before its optimiser and EMA are built.
+
+        Returns the way to sum its gradients over a step. The `unused` parameters never get one.
+        """
 
     def place(self, module: Module) -> Module:
         """Move a module to the device, in the precision's type."""

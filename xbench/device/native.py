@@ -47,7 +47,7 @@ class _NativeBackend(Backend):
     def replicate(self, module: nn.Module, *, unused_parameters: bool = False) -> nn.Module:
         return module if self.world.size == 1 else Replica(module, unused_parameters=unused_parameters)
 
-    def gradient_sum(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
+    def parallelize(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
         if self.compiled:
             module.compile(dynamic=False)
         if self.config.device.exact:
@@ -70,14 +70,18 @@ def _hardware(config: Config, backend: str, name: str, devices: int | None, auto
 
 
 class CpuBackend(_NativeBackend):
-    tensors_on_heap = True
-
     def __init__(self, config: Config) -> None:
         super().__init__(config, torch.device("cpu"), "gloo")
 
     @classmethod
     def preview(cls, config: Config, devices: int | None) -> Hardware:
         return _hardware(config, "cpu", "CPU", devices, "fp32")
+
+    def parallelize(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
+        gradient_sum = super().parallelize(module, cut, unused)
+        # Through the next forward pass: on an empty heap glibc returns its pages, which then fault in again.
+        gradient_sum.holds_spent_gradients = True
+        return gradient_sum
 
     @classmethod
     def self_test(cls) -> str:

@@ -1,6 +1,6 @@
 """Summing gradients over the passes of a step and over the processes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,16 +14,33 @@ from torch.nn.parallel import DistributedDataParallel
 class GradientSum:
     """For one process, where autograd's own accumulation is the whole sum.
 
-    Call `module` inside `one_pass`, run backward on its loss times `loss_factor`, then `add` that
-    pass's other totals (loss, BatchNorm statistics). After `finish` every `.grad` holds the whole sum.
+    `whole_step` is given the code that runs a step's passes. For each pass, that code calls `module` and `backward`
+    inside `one_pass`, and then adds the pass's other totals (loss, BatchNorm statistics).
     """
 
     loss_factor = 1.0
-    needs_rehearsal = False
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self.holds_spent_gradients = False
         self._totals: Tensor | None = None
+        self._spent_gradients: list[Tensor | None] = []
+
+    def whole_step(self, run_passes: Callable[[], None]) -> Tensor:
+        """Leaves the whole sum in every `.grad`, and returns the sum of the totals."""
+        run_passes()
+        return self.finish()
+
+    def backward(self, loss: Tensor) -> None:
+        self._spent_gradients.clear()
+        (loss * self.loss_factor).backward()
+
+    def clear(self, parameters: Sequence[Tensor]) -> None:
+        """Drop the gradients after an update."""
+        if self.holds_spent_gradients:
+            self._spent_gradients = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
 
     def one_pass(self, last: bool) -> AbstractContextManager:
         return nullcontext()
@@ -45,9 +62,16 @@ class DdpSum(GradientSum):
     def __init__(self, module: DistributedDataParallel) -> None:
         super().__init__(module)
         self.loss_factor = float(dist.get_world_size())  # DDP averages
+        self._needs_rehearsal = dist.get_world_size() > 2
+
+    def whole_step(self, run_passes: Callable[[], None]) -> Tensor:
         # DDP regroups its buckets after the first backward, and a ring adds in an order that depends
         # on the bucket. Without a throw-away pass, the first step after a resume would round differently.
-        self.needs_rehearsal = dist.get_world_size() > 2
+        if self._needs_rehearsal:
+            self._needs_rehearsal = False
+            super().whole_step(run_passes)
+            self.module.zero_grad()
+        return super().whole_step(run_passes)
 
     def one_pass(self, last: bool) -> AbstractContextManager:
         return nullcontext() if last else self.module.no_sync()

@@ -1,7 +1,4 @@
-"""XLA as SPMD: one process a host, and the batch sharded over a mesh of all devices.
-
-Nothing here has run on a TPU. The same code runs on XLA's CPU devices, on one host.
-"""
+"""XLA as SPMD: one process a host, and the batch sharded over a mesh of all devices."""
 
 import logging
 import os
@@ -94,7 +91,7 @@ class XlaBackend(Backend):
     def replicate(self, module: nn.Module, *, unused_parameters: bool = False) -> nn.Module:
         return module  # the compiler inserts the all-reduce
 
-    def gradient_sum(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
+    def parallelize(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
         return GradientSum(module)
 
     def place(self, module: Module) -> Module:

@@ -37,14 +37,12 @@ class Stepper:
         self.plan, self.config, self.keyed, self.backend = plan, config, model, backend
         average = backend.place(deepcopy(model.module)) if decay else None
         self.model = backend.place(model.module).train()
+        self.objective = Objective(plan, model, teacher, backend)
+        self.sum = backend.parallelize(self.objective, plan.cut, [self.model.get_parameter(n) for n in model.unused])
         self.ema = Ema(average, self.model, decay, config.train.ema_warmup, backend) if average and decay else None
         self.optimizer = build_optimizer(config, self.model, fused=backend.fused_optimizers)
         self.scaler = backend.precision.loss_scaler()
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        unused = [self.model.get_parameter(name) for name in model.unused]
-        self.objective = Objective(plan, model, teacher, backend)
-        self.sum = backend.gradient_sum(self.objective, plan.cut, unused)
-        self._spent_gradients: list[Tensor | None] = []
         self._replayed: ReplayedStep | None = None
         self._skipping: SkippingUpdate | None = None
         if backend.tracer and not plan.why_not_replayed:
@@ -97,10 +95,7 @@ class Stepper:
             self.scaler.update()
         else:
             self.backend.step_optimizer(self.optimizer, self.scaler)
-        if self.backend.tensors_on_heap:
-            # Held through the next forward pass: on an empty heap glibc returns its pages, which then fault in again.
-            self._spent_gradients = [parameter.grad for parameter in self.parameters]
-        self.optimizer.zero_grad()
+        self.sum.clear(self.parameters)
         if self.keyed.batch_norms:
             update_running_statistics(self.keyed.batch_norms, totals[1:])
         if self.ema:
@@ -111,20 +106,17 @@ class Stepper:
 
     def gradients(self, batch: Batch) -> Tensor:
         """Leave the global batch's gradient in `.grad`; return its loss, then its BatchNorm statistics."""
-        if self.sum.needs_rehearsal:
-            self.sum.needs_rehearsal = False
-            self.gradients(batch)
-            self.optimizer.zero_grad()
+        return self.sum.whole_step(lambda: self._run_passes(batch))
+
+    def _run_passes(self, batch: Batch) -> None:
         for inputs, last in self.passes(batch):
             self.objective.begin(inputs)
             with self.sum.one_pass(last), self.backend.precision.arithmetic():
                 loss = self.sum.module(inputs)
-                self._spent_gradients.clear()
-                self.scaler.scale(loss * self.sum.loss_factor).backward()
+                self.sum.backward(self.scaler.scale(loss))
             self.sum.add(self.objective.totals(loss, inputs))
             if not last:
                 self.backend.flush()
-        return self.sum.finish()
 
     def passes(self, batch: Batch) -> Iterator[tuple[Inputs, bool]]:
         """Each pass's inputs on the device, and whether it is the last."""
