@@ -6,8 +6,9 @@ from pathlib import Path
 
 from xbench.config import Config, load_config, override
 from xbench.config.schema import DeviceConfig
+from xbench.config.stored import run_holding
 from xbench.errors import UserError
-from xbench.rundir.run import Run, is_run
+from xbench.rundir.run import Run
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +47,7 @@ def weights_config(args: argparse.Namespace) -> Config:
         raise UserError(
             f"there is no run or file {source}; for timm's weights, use model.name=... model.pretrained=true"
         )
-    home = next((folder for folder in (source, *source.parents[:2]) if is_run(folder)), None) if source else None
+    home = run_holding(source) if source else None
     if home and (model_name := Run.open(home).manifest["own_model"]):
         raise UserError(
             f"{home} trained your own {model_name}, which timm cannot build; load its weights.safetensors into it"

@@ -12,8 +12,9 @@ from xbench.cli.stats import describe, table
 from xbench.compare.groups import Group, score_runs
 from xbench.compare.jobs import Outcome, cause_of_failure, command, run_jobs
 from xbench.compare.sweep import Job, plan_sweep
+from xbench.config.stored import is_run
 from xbench.errors import UserError
-from xbench.rundir.run import Run, is_run
+from xbench.rundir.run import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xbench.compare.causes import cause_of
+from xbench.compare.causes import impact_of
 from xbench.compare.drift import Drift, drift
 from xbench.compare.effective import effective
 from xbench.compare.side import Comparable, Side, devices_of, side_of
 from xbench.config.batching import steps_per_epoch
 from xbench.config.scaling import scale, short
-from xbench.config.schema import flatten
+from xbench.config.schema import SETTINGS, flatten
 from xbench.config.switches import bf16_switch
 
 CATEGORIES = {
@@ -22,7 +22,6 @@ CATEGORIES = {
 }
 
 _IMAGE_LIBRARIES = ("pillow", "xbench")
-_DATA_PLACES = ("data.root", "data.train_split", "data.val_split", "data.class_map")
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def _recipe(a: Side, b: Side) -> Iterator[Finding]:
         if key == "peak LR":
             yield _peak_lr(a, b, x[key], y[key])
         else:
-            weight, title, why = cause_of(key)
+            weight, why, title = impact_of(key)
             yield Finding("recipe", title, _text(x.get(key, "unused")), _text(y.get(key, "unused")), why, weight)
     explained = {"peak LR": "optim.lr", "warm-up": "schedule.warmup_"}
     for key in raw_a:
@@ -211,12 +210,10 @@ def _execution(a: Side, b: Side) -> Iterator[Finding]:
         yield Finding("execution", "devices", x, y, why, 2)
     raw_a, raw_b = flatten(a.config, "execution"), flatten(b.config, "execution")
     for key in raw_a:
-        if raw_a[key] != raw_b[key]:
-            why = "changes no input"
-            if key in _DATA_PLACES and not (a.data and b.data):
+        if raw_a[key] != raw_b[key] and key != "run.own_parts":  # the parts have findings of their own
+            why = SETTINGS[key].caveat or "changes no input"
+            if SETTINGS[key].locates_data and not (a.data and b.data):
                 why = "harmless if they hold the same, which only runs can show"
-            elif key == "data.max_pixels":
-                why = "harmless unless an image lies between the two limits; a run's unreadable.jsonl would name it"
             yield Finding("execution", key, _text(raw_a[key]), _text(raw_b[key]), why)
 
 

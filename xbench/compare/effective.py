@@ -5,19 +5,7 @@ from typing import Any
 
 from xbench.config.batching import bn_group
 from xbench.config.scaling import scale
-from xbench.config.schema import Config, allows_jitter, flatten
-
-# These only reach training through the derived values below.
-_FOLDED = (
-    "optim.lr",
-    "optim.lr_reference_batch",
-    "optim.lr_scaling",
-    "optim.scale_warmup_and_min_lr",
-    "optim.scale_adam",
-    "optim.scale_ema",
-    "schedule.warmup_epochs",
-    "schedule.warmup_steps",
-)
+from xbench.config.schema import SETTINGS, Config, flatten
 
 
 def effective(config: Config, *, batch_norm: bool, steps_per_epoch: int | None) -> dict[str, Any]:
@@ -50,25 +38,7 @@ def effective(config: Config, *, batch_norm: bool, steps_per_epoch: int | None) 
         ("optim.betas",): bool(info and not info.has_betas),
         ("optim.eps",): bool(info and not info.has_eps),
         ("optim.momentum",): bool(info and not info.has_momentum),
-        **_switched_off(config),
     }
     unused = {key for keys, off in idle.items() if off for key in keys}
-    return {key: value for key, value in values.items() if key not in unused and key not in _FOLDED}
-
-
-def _switched_off(config: Config) -> dict[tuple[str, ...], bool]:
-    augment, schedule, distill = config.augment, config.schedule, config.distill
-    return {
-        ("augment.color_jitter",): not allows_jitter(augment.policy),
-        ("augment.erase_mode", "augment.erase_count"): not augment.erase_prob,
-        ("augment.mix_prob", "augment.mix_group", "augment.mix_off_epoch"): not (augment.mixup or augment.cutmix),
-        ("augment.mix_switch_prob",): not (augment.mixup and augment.cutmix),
-        ("train.ema_warmup",): not config.train.ema_decay,
-        ("optim.decay_all",): not config.optim.weight_decay,
-        ("schedule.decay_epochs", "schedule.decay_rate"): schedule.name != "step",
-        ("schedule.min_lr",): schedule.name != "cosine" and not schedule.cooldown_epochs,
-        ("distill.teacher", "distill.teacher_args", "distill.teacher_checkpoint", "distill.alpha"): (
-            distill.kind == "none"
-        ),
-        ("distill.tau",): distill.kind != "soft",
-    }
+    unused |= {key for key, setting in SETTINGS.items() if setting.folded or not setting.acts_in(config)}
+    return {key: value for key, value in values.items() if key not in unused}

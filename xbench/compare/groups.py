@@ -9,8 +9,9 @@ from typing import Any
 
 from xbench.compare.numbers import parse_numbers, read_numbers
 from xbench.config.schema import flatten
+from xbench.config.stored import is_run
 from xbench.errors import UserError
-from xbench.rundir.run import Run, is_run
+from xbench.rundir.run import Run
 
 METRICS = ("top1", "top5", "loss", "ema_top1", "ema_top5", "ema_loss")
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from xbench.config import Config, load_config, resolve
 from xbench.config.load import find_config
-from xbench.rundir.run import Line, Run, is_run
+from xbench.config.stored import is_run
+from xbench.rundir.run import Line, Run
 
 Comparable = str | Path | Run | Config
 

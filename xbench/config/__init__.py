@@ -2,6 +2,6 @@
 
 from xbench.config.load import dump_config, load_config, override
 from xbench.config.preprocessing import resolve
-from xbench.config.schema import Config
+from xbench.config.schema import Config, ResolvedConfig
 
-__all__ = ["Config", "dump_config", "load_config", "override", "resolve"]
+__all__ = ["Config", "ResolvedConfig", "dump_config", "load_config", "override", "resolve"]

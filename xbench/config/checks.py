@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from xbench.config.schema import SETTINGS, Config
+from xbench.config.schema import SETTINGS, TASK_LOSSES, Config
 from xbench.errors import UserError
 
 
@@ -11,7 +11,7 @@ def check(config: Config) -> None:
         value = setting.value(config)
         if value is None or setting.rule is None:
             continue
-        nested = isinstance(value, list) and not all(isinstance(item, int | float) for item in value)
+        nested = isinstance(value, list) and any(isinstance(item, list | dict) for item in value)
         if nested or not setting.rule.test(value):
             raise UserError(f"{key} must be {setting.rule.text}, not {value!r}")
     for problem in _conflicts(config):
@@ -35,6 +35,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield f"distill.kind={config.distill.kind} needs distill.teacher, a timm model's name"
     if train.loss != "bce" and (train.bce_threshold is not None or train.bce_sum):
         yield "train.bce_threshold and train.bce_sum need train.loss=bce; otherwise set them to null and false"
+    yield from _task_conflicts(config)
     owned = {"num_classes": "model.num_classes", "drop_rate": "model.drop", "drop_path_rate": "model.drop_path"}
     for name in owned.keys() & model.args.keys():
         yield f"model.args.{name} has a key of its own: use {owned[name]}"
@@ -42,3 +43,21 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield f"optim.args.{name} has a key of its own: use optim.{name}"
     if model.args.get("in_chans", 3) != 3:
         yield "model.args.in_chans must be 3: every image is read as RGB"
+
+
+def _task_conflicts(config: Config) -> Iterator[str]:
+    train = config.train
+    if train.loss not in TASK_LOSSES[train.task]:
+        losses = " or ".join(TASK_LOSSES[train.task])
+        yield f"train.loss={train.loss} does not suit train.task={train.task}; use {losses}, or change train.task"
+    if train.pos_weight is not None and train.loss != "bce":
+        yield "train.pos_weight needs train.loss=bce; otherwise set it to null"
+    if train.task == "classify":
+        return
+    if train.class_weights is not None:
+        other = "; train.pos_weight weights a label's positives" if train.task == "multilabel" else ""
+        yield f"train.class_weights is for train.task=classify{other}. Set it to null"
+    if train.sampling == "balanced":
+        yield "train.sampling=balanced needs one class an image, as train.task=classify has; use shuffle"
+    if config.distill.kind != "none":
+        yield "distillation needs train.task=classify; set distill.kind=none"

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import asdict
@@ -14,7 +15,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from xbench.config.checks import check
-from xbench.config.schema import SETTINGS, Config, flatten
+from xbench.config.schema import SETTINGS, TASK_LOSSES, Config, flatten
+from xbench.config.stored import CONFIG, is_run, read_manifest
 from xbench.errors import UserError, did_you_mean
 
 RECIPES = Path(__file__).parents[1] / "configs"
@@ -22,6 +24,8 @@ MAX_FILE_BYTES = 1 << 20
 
 # Free-form arguments only make sense for the name that they were written for.
 _ARGS_OF = {"model.name": "model.args", "optim.name": "optim.args", "distill.teacher": "distill.teacher_args"}
+# Naming one of these anew says that the stored run's own part is no longer wanted.
+_PART_SET_BY = {"model.name": "model", "data.root": "data", "train.loss": "loss", "train.task": "task"}
 _SECTIONS = {key.split(".")[0] for key in SETTINGS if "." in key}
 # What other trainers call some of our keys.
 _OTHER_NAMES = {
@@ -97,14 +101,22 @@ def _layers(path: Path, children: tuple[Path, ...]) -> Iterator[tuple[Path, dict
         raise UserError(f"{path} has no settings")
     if isinstance(content.get("model"), str) and "batch_size" in content:
         raise UserError(
-            f"{path} looks like timm's args.yaml; give it with -c instead, or convert it with `xbench import`"
+            f"{path} looks like timm's args.yaml. Convert it to a recipe: "
+            f"xbench import --from timm --world-size N {shlex.quote(str(path))} > recipe.yaml"
         )
+    if path.name == CONFIG and _had_own_model(path.parent) and isinstance(content.get("run"), dict):
+        content["run"].setdefault("own_parts", ["model"])
     parents = content.pop("extends", [])
     if parents in (None, ""):
         raise UserError(f"{path}: `extends` is empty; name a recipe or a file, or remove the line")
     for parent in parents if isinstance(parents, list) else [parents]:
         yield from _layers(find_config(str(parent), path.parent), (*children, path.resolve()))
     yield path, content
+
+
+def _had_own_model(folder: Path) -> bool:
+    """In a run directory of format 1, only the manifest says so."""
+    return is_run(folder) and bool(read_manifest(folder).get("own_model"))
 
 
 def _parse(overrides: Overrides) -> dict[str, Any]:
@@ -141,6 +153,11 @@ def _apply(values: dict[str, Any], layer: Mapping[str, Any], where: str) -> None
     for name, args in _ARGS_OF.items():
         if leaves.get(name, values[name]) != values[name]:
             values[args] = {}
+    task = leaves.get("train.task")
+    if task != values["train.task"] and task in list(TASK_LOSSES):
+        values["train.loss"] = TASK_LOSSES[task][0]
+    set_anew = {part for key, part in _PART_SET_BY.items() if key in leaves}
+    values["run.own_parts"] = [part for part in values["run.own_parts"] if part not in set_anew]
     if "data.image_size" in leaves and values["data.eval_size"] == values["data.image_size"]:
         values["data.eval_size"] = None  # a stored config spells it out, but it goes on following
     for key, value in leaves.items():
@@ -156,21 +173,25 @@ def _apply(values: dict[str, Any], layer: Mapping[str, Any], where: str) -> None
 
 
 def _suggestion(key: str) -> str:
-    last = key.rpartition(".")[2]
+    section, _, last = key.rpartition(".")
     last = _OTHER_NAMES.get(last, last)
     same_name = [known for known in SETTINGS if known.rpartition(".")[2] == last or known.startswith(f"{key}.")]
     names = {known.rpartition(".")[2]: known for known in SETTINGS}
+    siblings = [known.rpartition(".")[2] for known in SETTINGS if known.startswith(f"{section}.")]
     close = (
         same_name
-        or difflib.get_close_matches(key, SETTINGS, 2, 0.8)
-        or [names[name] for name in difflib.get_close_matches(last, names, 2, 0.55)]
+        or [f"{section}.{name}" for name in difflib.get_close_matches(last, siblings, 2, 0.7)]
+        or [names[name] for name in difflib.get_close_matches(last, names, 2, 0.75)]
     )
-    return did_you_mean(close[:3], "docs/config.md lists the keys")
+    listing = f"{section} has {', '.join(siblings)}" if siblings else "docs/config.md lists the keys"
+    return did_you_mean(close[:3], listing)
 
 
 def _typed(key: str, value: Any, where: str) -> Any:
     """Convert one value by its section's schema, so that an error can name its file."""
     wanted = SETTINGS[key].type
+    if wanted is Any:  # its rule checks it
+        return list(value) if isinstance(value, tuple) else value
     if type(value) in (get_args(wanted) if isinstance(wanted, UnionType) else (wanted,)):
         return value  # building a schema node takes milliseconds, and a stored config has a hundred keys
     section, _, name = key.rpartition(".")

@@ -3,24 +3,34 @@
 import difflib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from xbench.config.load import load_config
-from xbench.config.schema import Config
+from xbench.config.schema import Config, ResolvedConfig, ResolvedData
+from xbench.config.stored import is_run, run_holding
 from xbench.errors import UserError, did_you_mean
 
 _INHERITED = ("crop_pct", "crop_mode", "interpolation", "mean", "std")
 
 
-def resolve(config: Config) -> Config:
+def resolve(config: Config) -> ResolvedConfig:
     """Give every unset preprocessing key the value of the model, or of the run it starts from."""
-    data = config.data
-    if all(getattr(data, name) is not None for name in ("image_size", "eval_size", *_INHERITED)):
-        return config
-    inherited = _preprocessing(config)
-    size = data.image_size or inherited["image_size"]
-    unset = {name: inherited[name] for name in _INHERITED if getattr(data, name) is None}
-    return replace(config, data=replace(data, image_size=size, eval_size=data.eval_size or size, **unset))
+    if _unset_keys(config):
+        data, inherited = config.data, _preprocessing(config)
+        size = data.image_size or inherited["image_size"]
+        unset = {name: inherited[name] for name in _INHERITED if getattr(data, name) is None}
+        config = replace(config, data=replace(data, image_size=size, eval_size=data.eval_size or size, **unset))
+    return require_resolved(config)
+
+
+def require_resolved(config: Config) -> ResolvedConfig:
+    if unset := _unset_keys(config):
+        raise ValueError(f"data.{unset[0]} is unset: pass the config through xbench.resolve first.")
+    return cast(ResolvedConfig, config)
+
+
+def _unset_keys(config: Config) -> list[str]:
+    return [name for name in ResolvedData.__annotations__ if getattr(config.data, name) is None]
 
 
 def published_config(name: str, key: str = "model.name") -> dict[str, Any]:
@@ -49,15 +59,19 @@ def published_config(name: str, key: str = "model.name") -> dict[str, Any]:
         raise UserError(f"{key}: timm has no weights called {name!r}; it has {tags or 'none'}") from error
 
 
+def _is_saved_by_a_run(file: Path) -> bool:
+    return file.suffix == ".safetensors" and run_holding(file) is not None
+
+
 def _preprocessing(config: Config) -> dict[str, Any]:
     if config.model.checkpoint:
         source = Path(config.model.checkpoint).expanduser()
-        homes = [source, *source.parents[:2]] if source.is_dir() or source.suffix == ".safetensors" else []
-        if config.run.dir and not source.exists():  # a resumed run no longer needs the one that it started from
-            homes = [Path(config.run.dir).expanduser()]
-        for home in homes:
-            if (home / "manifest.json").is_file() and (home / "config.yaml").is_file():
-                return vars(load_config(home).data)
+        if config.run.dir and is_run(config.run.dir) and not (source.is_dir() or _is_saved_by_a_run(source)):
+            resumed = load_config(config.run.dir)  # it goes on as it began, whatever has become of its source
+            if resumed.model.checkpoint == config.model.checkpoint:
+                return vars(resumed.data)
+        if home := run_holding(source):
+            return vars(load_config(home).data)
     published = published_config(config.model.name)
     size = config.model.args.get("img_size") or published["input_size"][-1]
     return {

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from xbench.config.preprocessing import require_resolved
 from xbench.config.schema import Config
 from xbench.data.augment.policy import check_policy
-from xbench.data.eval_crop import Preprocessing
 from xbench.data.order import Order
 from xbench.data.pool import InLine, Pool
 from xbench.data.sources.base import Source
@@ -107,7 +107,8 @@ class TrainLoader(_Loader):
         check_policy(config.augment)
         if slots.step != 1 or not 0 <= slots.start < slots.stop <= config.train.global_batch:
             raise ValueError(f"{slots} is not a run of slots in a global batch of {config.train.global_batch}.")
-        size = Preprocessing.of(config.data).image_size
+        config = require_resolved(config)
+        size = config.data.image_size
         super().__init__(TrainWorkload(config, source), size, len(slots), config.data.prefetch, workers, pin_memory)
         self._order = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
         self._chunk_rows += -self._chunk_rows % self._order.block
@@ -131,7 +132,8 @@ class EvalLoader(_Loader):
     def __init__(
         self, config: Config, source: Source, indices: range, batch_size: int, *, workers: int, pin_memory: bool = False
     ) -> None:
-        size = Preprocessing.of(config.data).eval_size
+        config = require_resolved(config)
+        size = config.data.eval_size
         workers = min(workers, math.ceil(len(indices) / _MIN_CHUNK_ROWS))
         super().__init__(EvalWorkload(config.data, source), size, batch_size, config.data.prefetch, workers, pin_memory)
         self._batches = _pieces(indices, batch_size)

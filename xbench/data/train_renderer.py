@@ -9,14 +9,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from xbench.config.schema import Config
+from xbench.config.schema import ResolvedConfig
 from xbench.data import jpeg
 from xbench.data.augment.draws import Box, View, crop_box, draw_views
 from xbench.data.augment.erase import erase, noise_table
 from xbench.data.augment.mixing import UNMIXED, draw_mixes
 from xbench.data.augment.pixels import mix_into, render
 from xbench.data.decode import Pixels, cause_of, decode_pixels
-from xbench.data.eval_crop import Preprocessing
+from xbench.data.eval_crop import neutral_colour
 from xbench.data.order import Order, stand_ins
 from xbench.data.sources.base import Source
 from xbench.data.workloads import Chunk, Targets
@@ -33,11 +33,10 @@ class _Rendered(NamedTuple):
 
 
 class TrainRenderer:
-    def __init__(self, config: Config, source: Source) -> None:
+    def __init__(self, config: ResolvedConfig, source: Source) -> None:
         self.config, self.source = config, source
-        settings = Preprocessing.of(config.data)
-        self.size, self.fill = settings.image_size, settings.fill
-        self.noise = noise_table(config.augment.erase_mode, settings.mean, settings.std)
+        self.size, self.fill = config.data.image_size, neutral_colour(config.data)
+        self.noise = noise_table(config.augment.erase_mode, config.data.mean, config.data.std)
         self.order = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
 
     def __call__(self, chunk: Chunk, out: NDArray[np.uint8]) -> Targets:

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from xbench.config.schema import Config, DataConfig
+from xbench.config.schema import ResolvedConfig, ResolvedData
 from xbench.data.decode import cause_of, decode
-from xbench.data.eval_crop import Preprocessing, fit_for_evaluation
+from xbench.data.eval_crop import fit_for_evaluation
 from xbench.data.sources.base import Source
 
 
@@ -44,19 +44,18 @@ class Workload(Protocol):
 
 @dataclass(frozen=True)
 class EvalWorkload:
-    data: DataConfig
+    data: ResolvedData
     source: Source
 
     def start(self) -> Renderer:
         return self._render
 
     def _render(self, chunk: Chunk, out: NDArray[np.uint8]) -> Targets:
-        settings = Preprocessing.of(self.data)
         labels = np.array([self.source.label(index) for index in chunk.rows])
         unreadable = []
         for row, index in enumerate(chunk.rows):
             try:
-                image = fit_for_evaluation(decode(self.source.read(index), self.data), settings, self.data.max_pixels)
+                image = fit_for_evaluation(decode(self.source.read(index), self.data), self.data)
                 out[row] = np.frombuffer(image.tobytes(), np.uint8).reshape(out.shape[1:])
             except OSError as error:
                 out[row], labels[row] = 0, -1
@@ -66,7 +65,7 @@ class EvalWorkload:
 
 @dataclass(frozen=True)
 class TrainWorkload:
-    config: Config
+    config: ResolvedConfig
     source: Source
 
     def start(self) -> Renderer:

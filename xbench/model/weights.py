@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xbench.config.stored import is_run
 from xbench.errors import UserError
 from xbench.rundir import run
 from xbench.rundir.tensors import read_tensors, select_prefix
@@ -48,7 +49,7 @@ class Weights:
 def read_weights(location: str | Path, ema: bool = False) -> Weights:
     """Read a run directory's weights or a checkpoint file. No code in the file is run."""
     path = Path(location).expanduser()
-    if run.is_run(path):
+    if is_run(path):
         path /= run.EMA_WEIGHTS if ema else run.WEIGHTS
         if not path.exists():
             why = "it has not saved yet, or train.ema_decay was unset" if ema else "it has not saved yet"

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from xbench.config.schema import Config
+from xbench.config.stored import is_run
 from xbench.errors import UserError
 from xbench.files import PARTIAL_SUFFIX
 from xbench.rundir import run
@@ -80,7 +81,7 @@ def check_same_model(found: Claim, own: nn.Module | None) -> None:
 
 
 def _inspect(folder: Path, config: Config, data: dict[str, Any]) -> Claim:
-    if not run.is_run(folder):
+    if not is_run(folder):
         if taken := [name for name in _OURS if (folder / name).exists()]:
             raise UserError(f"run.dir={folder} is not a run, and its {taken[0]} would be overwritten; choose another")
         return Claim(folder)

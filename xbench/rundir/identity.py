@@ -6,11 +6,14 @@ from typing import Any
 
 import xxhash
 
-from xbench.config.schema import Config, flatten
+from xbench.config.schema import SETTINGS, Config, flatten
 
 
 def recipe_hash(config: Config) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(flatten(config, "recipe"), sort_keys=True).encode())
+    """A key that a later release added counts only when it is set, so that a stored run keeps its hash."""
+    defaults = flatten(Config())
+    recipe = {k: v for k, v in flatten(config, "recipe").items() if not (SETTINGS[k].added and v == defaults[k])}
+    return xxhash.xxh3_64_hexdigest(json.dumps(recipe, sort_keys=True).encode())
 
 
 def identity(config: Config, data: Mapping[str, Any]) -> dict[str, Any]:

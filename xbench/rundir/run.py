@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xbench.config import Config, load_config
+from xbench.config.stored import CONFIG, MANIFEST, is_run, read_manifest
 from xbench.errors import UserError
 
 if TYPE_CHECKING:
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
-CONFIG = "config.yaml"
-MANIFEST = "manifest.json"
 STEPS = "steps.jsonl"
 EVALS = "evals.jsonl"
 TIMING = "timing.jsonl"
@@ -51,12 +50,8 @@ class Run:
         folder = Path(path).expanduser()
         if not is_run(folder):
             raise UserError(f"{folder} is not a run directory: it has no {MANIFEST}")
-        try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            version = int(manifest["format_version"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{folder / MANIFEST} is not a readable xbench manifest: {error!r}") from error
-        if version > FORMAT_VERSION:
+        manifest = read_manifest(folder)
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}, above this xbench's {FORMAT_VERSION}; upgrade it")
         return cls(folder, manifest)
 
@@ -99,7 +94,3 @@ class Run:
     def seconds(self) -> float:
         """Training time over all legs, evaluation included."""
         return sum(leg["seconds"] for leg in self.legs)
-
-
-def is_run(path: str | Path) -> bool:
-    return (Path(path).expanduser() / MANIFEST).is_file()

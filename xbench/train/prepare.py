@@ -14,7 +14,7 @@ from xbench.config.batching import bn_group, cut_batch, steps_per_epoch
 from xbench.config.plan import Hardware, Plan
 from xbench.config.preprocessing import published_config
 from xbench.config.scaling import scale
-from xbench.config.schema import Config, flatten
+from xbench.config.schema import SETTINGS, Config, flatten
 from xbench.data import Source, check_policy, from_dataset, open_split
 from xbench.device import Backend, World, preview
 from xbench.device.precision import PURE_BF16_WARNING
@@ -32,9 +32,6 @@ from xbench.train.schedule import Schedule
 from xbench.train.stepper import Stepper
 
 OwnModel = nn.Module | Callable[[], nn.Module]
-
-# Paths and resources may differ from node to node. Any other setting would put the ranks out of step.
-_PER_NODE = ("data.root", "data.class_map", "data.cache_dir", "data.workers", "data.prefetch", "run.dir")
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,7 @@ def open_splits(config: Config, train_set: Any = None, val_set: Any = None) -> S
 
 
 def check_ranks_agree(config: Config, splits: Splits, backend: Backend) -> None:
-    settings = {key: value for key, value in flatten(config).items() if key not in _PER_NODE}
+    settings = {key: value for key, value in flatten(config).items() if not SETTINGS[key].per_node}
     own = {**settings, **identity(config, splits.describe()), "the precision": backend.precision.name}
     first, *others = backend.world.gather(own)
     for rank, other in enumerate(others, 1):

@@ -1,0 +1,110 @@
+"""How a setting is declared: its allowed values, and what it means to resuming, `diff` and the other ranks."""
+
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a value must be. For a list, `test` sees the whole list."""
+
+    text: str
+    test: Callable[[Any], bool]
+
+
+def one_of(*choices: str) -> Rule:
+    return Rule("one of " + ", ".join(choices), choices.__contains__)
+
+
+def each(length: int, rule: Rule) -> Rule:
+    return Rule(f"{length} numbers, each {rule.text}", lambda v: len(v) == length and all(map(rule.test, v)))
+
+
+def span(rule: Rule) -> Rule:
+    pair = each(2, rule)
+    return Rule(f"[low, high], each {rule.text}", lambda v: pair.test(v) and v[0] <= v[1])
+
+
+def between(low: float, high: float) -> Rule:
+    return Rule(f"from {low} to {high}", lambda v: low <= v <= high)
+
+
+def _are_weights(value: Any) -> bool:
+    numbers = value if isinstance(value, list) else [value]
+    return all(type(number) in (int, float) and NON_NEGATIVE.test(number) for number in numbers) and any(numbers)
+
+
+POSITIVE = Rule("above 0", lambda v: 0 < v < float("inf"))
+NON_NEGATIVE = Rule("0 or more", lambda v: 0 <= v < float("inf"))
+PROBABILITY = between(0, 1)
+BELOW_ONE = Rule("from 0 to below 1", lambda v: 0 <= v < 1)
+SHARE = Rule("above 0 and at most 1", lambda v: 0 < v <= 1)
+WEIGHTS = Rule("balanced, a number, or a list of one number a class", lambda v: v == "balanced" or _are_weights(v))
+
+
+class Impact(NamedTuple):
+    """How `diff` ranks and explains a difference. The weight is a judgement from published ablations."""
+
+    weight: float
+    why: str
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One leaf of the schema, under its dotted key."""
+
+    key: str
+    type: Any
+    kind: str  # recipe, execution or precision
+    help: str
+    rule: Rule | None
+    impact: Impact | None = None  # None: that of its section
+    idle: Callable[[Any], bool] | None = None  # whether the rest of a config leaves it without effect
+    folded: bool = False  # it reaches training only through a derived value, such as the peak LR
+    replaced_by: tuple[str, ...] = ()  # the user's parts that take its place: model, loss, task or transform
+    per_node: bool = False  # ranks may differ in it
+    caveat: str = ""  # of an execution key: when a difference is not harmless after all
+    locates_data: bool = False
+    added: bool = False  # newer than the first release, so the recipe's hash leaves out its default
+
+    def value(self, config: Any) -> Any:
+        return reduce(getattr, self.key.split("."), config)
+
+    def is_replaced_in(self, config: Any) -> bool:
+        return any(part in config.run.own_parts for part in self.replaced_by)
+
+    def acts_in(self, config: Any) -> bool:
+        return not (self.is_replaced_in(config) or (self.idle and self.idle(config)))
+
+
+def _declaring(kind: str) -> Callable[..., Any]:
+    def declare(default: Any, help: str, rule: Rule | None = None, **meaning: Any) -> Any:
+        metadata = {"kind": kind, "help": help, "rule": rule, **meaning}
+        if isinstance(default, list | dict):
+            return field(default_factory=lambda: deepcopy(default), metadata=metadata)
+        return field(default=default, metadata=metadata)
+
+    return declare
+
+
+recipe = _declaring("recipe")  # changes the result
+execution = _declaring("execution")  # changes speed or bookkeeping, and at most the rounding
+precision = _declaring("precision")  # changes rounding, so it is always reported
+
+
+def section(of: type, impact: Impact | None = None) -> Any:
+    """A group of settings. `impact` is for those that have none of their own."""
+    return field(default_factory=of, metadata={"impact": impact})
+
+
+def settings_of(schema: Any, prefix: str = "", impact: Impact | None = None) -> Iterator[Setting]:
+    for item in fields(schema):
+        if is_dataclass(item.type):
+            yield from settings_of(item.type, f"{prefix}{item.name}.", item.metadata["impact"])
+        else:
+            metadata: dict[str, Any] = {"impact": impact, **item.metadata}
+            yield Setting(prefix + item.name, item.type, **metadata)

@@ -1,0 +1,29 @@
+"""Finding the run directory, and so the stored config, that a path belongs to."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from xbench.errors import UserError
+
+CONFIG = "config.yaml"
+MANIFEST = "manifest.json"
+
+
+def is_run(path: str | Path) -> bool:
+    return (Path(path).expanduser() / MANIFEST).is_file()
+
+
+def run_holding(path: Path) -> Path | None:
+    """The run that `path` is, or that holds it directly or in a folder such as `checkpoints`."""
+    folders = (path, *path.parents[:2]) if path.exists() else ()
+    return next((folder for folder in folders if is_run(folder) and (folder / CONFIG).is_file()), None)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest as it is stored, in whichever version."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        return {**manifest, "format_version": int(manifest["format_version"])}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{folder / MANIFEST} is not a readable xbench manifest: {error!r}") from error
