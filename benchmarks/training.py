@@ -33,7 +33,7 @@ from turns import ask, contenders, in_turns, median_ratio
 
 import xbench
 from xbench.device.native import auto_precision
-from xbench.train.prepare import checked, make_step, open_splits, plan_run
+from xbench.train.trainer import Trainer
 
 GPU = torch.cuda.is_available()
 MODELS = ("deit_small_patch16_224", "resnet50") if GPU else ("deit_tiny_patch16_224", "resnet18")
@@ -49,12 +49,9 @@ def xbench_parts(args: argparse.Namespace, compiled: bool, stack: ExitStack) -> 
     settings |= {"train.global_batch": args.batch, "train.micro_batch": None, "device.compile": compiled}
     settings |= {"model.bn_group": args.bn_group or args.batch}
     settings |= {"device.precision": args.precision, "device.backend": "cuda" if GPU else "cpu"}
-    config = checked(xbench.load_config("deit_small", settings))
-    backend, splits = stack.enter_context(xbench.open_backend(config)), open_splits(config)
-    step = make_step(*plan_run(config, backend.hardware, splits.train), splits, backend)
-    loader = xbench.TrainLoader(
-        config, splits.train, range(10**6), range(args.batch), workers=args.workers, pin_memory=GPU
-    )
+    settings |= {"data.workers": args.workers}
+    trainer = stack.enter_context(Trainer.ready(xbench.load_config("deit_small", settings)))
+    backend, step, loader = trainer.backend, trainer.step, trainer.batches(range(10**6))
 
     def resident(batch: Any) -> Any:
         send = backend.send

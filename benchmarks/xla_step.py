@@ -32,7 +32,7 @@ from xbench.config.plan import Plan
 from xbench.data import Batch
 from xbench.device.launch import DEVICES_VARIABLE, runtime_device
 from xbench.model.build import constructor_arguments
-from xbench.train.prepare import checked, dry_run, make_step, open_splits, plan_run
+from xbench.train.trainer import Trainer, checked, dry_run
 
 TPU = os.environ.get("PJRT_DEVICE", runtime_device()) == "TPU"
 NARROW = ["data.image_size=48", "model.args.embed_dim=12", "model.args.num_heads=2", "train.global_batch=8"]
@@ -51,8 +51,7 @@ def configure(args: argparse.Namespace, case: str, backend: str, devices: int) -
 
 
 def xbench_step(config: xbench.Config, stack: ExitStack) -> Step:
-    backend, splits = stack.enter_context(xbench.open_backend(config)), open_splits(config)
-    return make_step(*plan_run(config, backend.hardware, splits.train), splits, backend)
+    return stack.enter_context(Trainer.ready(config)).step
 
 
 def plain_step(plan: Plan) -> Step:
@@ -108,7 +107,7 @@ def contend(pipe: Connection, side: str, case: str, args: argparse.Namespace) ->
         plan = dry_run(config, devices)
         step = plain_step(plan) if side == PLAIN else xbench_step(config, stack)
         rows = range(config.train.global_batch)
-        with xbench.TrainLoader(config, open_splits(config).train, range(1), rows, workers=0) as loader:
+        with xbench.TrainLoader(config, xbench.open_split(config.data, "train"), range(1), rows, workers=0) as loader:
             (batch,) = loader
         rates = iter(np.linspace(1e-4, 2e-4, 10**5).tolist())
 

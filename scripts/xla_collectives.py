@@ -18,8 +18,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import xbench
 from benchmarks.hlo_dump import Collective, Graph, dump_flags, graphs
-from xbench.train.forward import Forward, eval_mode
-from xbench.train.prepare import checked, make_step, open_splits, plan_run
+from xbench.model.modes import eval_mode
+from xbench.train.forward import Forward
+from xbench.train.trainer import Trainer
 
 MODELS = ("deit_small_patch16_224", "convnext_tiny", "resnet50", "resnet50_gn")
 
@@ -36,20 +37,20 @@ class Found:
 
 def compile_and_read(config: xbench.Config, dumps: Path) -> Found:
     """XLA must be dumping into `dumps`."""
-    config = checked(config)
-    with xbench.open_backend(config) as backend:
-        splits = open_splits(config)
-        step = make_step(*plan_run(config, backend.hardware, splits.train), splits, backend)
-        with xbench.TrainLoader(config, splits.train, range(1), step.plan.cut.slots(0), workers=0) as loader:
+    with Trainer.ready(config) as trainer:
+        backend, step = trainer.backend, trainer.step
+        with trainer.batches(range(1)) as loader:
             (batch,) = loader
         backend.fetch([step(batch, 1e-3)])
         *each_pass, last = graphs(dumps)
         (images,) = backend.send(batch.images[: step.plan.cut.rows])
         with eval_mode(step.model):
-            backend.fetch_samples(Forward(step.model, step.objective.normalise, backend).replayed(images)(images))
+            forward = Forward(step.model, step.objective.task, step.objective.feed, backend)
+            forward.replay({"image": images})
+            forward({"image": images}, len(images))
         (evaluation,) = graphs(dumps)[len(each_pass) + 1 :]
         one_step = [*each_pass * step.plan.cut.accumulation, last]
-        slots = sum(key != "step" for own in step.optimizer.state.values() for key in own)
+        slots = sum(key != "step" for state in step.optimizer.state.values() for key in state)
         return Found(
             [collective for graph in one_step for collective in graph.collectives()],
             evaluation.collectives(),

@@ -6,6 +6,7 @@ import pytest
 
 # Before torch is imported, and inherited by every child: tests run side by side, and on a TPU only if asked.
 os.environ["PJRT_DEVICE"] = "TPU" if os.environ.get("XBENCH_TEST_TPU") else "CPU"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks a server for its latest version
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The same HLO passes, but less polished machine code: a quarter of the compile time.
 if os.environ["PJRT_DEVICE"] == "CPU":

@@ -12,8 +12,9 @@ from typing import ClassVar
 
 import torch
 
-from xbench import Run, TrainLoader, fit, load_config, open_backend
-from xbench.train.prepare import checked, make_step, open_splits, plan_run
+from xbench import Run, fit, load_config
+from xbench.train.parts import Parts
+from xbench.train.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,15 +52,10 @@ def train(folder, *overrides, **kwargs):
 
 
 @contextmanager
-def open_step(*overrides, steps=0, model=None):
+def open_step(*overrides, steps=0, **parts):
     """A run's step, and its first batches."""
-    config = checked(tiny(*overrides))
-    with open_backend(config) as backend:
-        splits = open_splits(config)
-        step = make_step(*plan_run(config, backend.hardware, splits.train, model), splits, backend)
-        slots = step.plan.cut.slots(backend.world.rank)
-        with TrainLoader(config, splits.train, range(steps), slots, workers=0) as batches:
-            yield step, list(batches)
+    with Trainer.ready(tiny(*overrides), Parts(**parts)) as trainer, trainer.batches(range(steps)) as batches:
+        yield trainer.step, list(batches)
 
 
 def free_port():

@@ -20,6 +20,11 @@ _HOMES = {
     "RunError": "errors",
     "UserError": "errors",
     "Run": "rundir",
+    "Array": "data.arrays",
+    "Metric": "metrics",
+    "Task": "tasks",
+    "Observer": "train.observers",
+    "evaluate": "train.evaluate",
     "assess": "train.evaluate",
     "fit": "train.fit",
     "Schedule": "train.schedule",
@@ -31,11 +36,15 @@ if TYPE_CHECKING:
     from xbench.config.batching import share  # noqa: F401
     from xbench.config.scaling import scale_lr  # noqa: F401
     from xbench.data import TrainLoader, from_dataset, open_split  # noqa: F401
+    from xbench.data.arrays import Array  # noqa: F401
     from xbench.device import open_backend  # noqa: F401
     from xbench.errors import RunError, UserError  # noqa: F401
+    from xbench.metrics import Metric  # noqa: F401
     from xbench.rundir import Run  # noqa: F401
-    from xbench.train.evaluate import assess  # noqa: F401
+    from xbench.tasks import Task  # noqa: F401
+    from xbench.train.evaluate import assess, evaluate  # noqa: F401
     from xbench.train.fit import fit  # noqa: F401
+    from xbench.train.observers import Observer  # noqa: F401
     from xbench.train.schedule import Schedule  # noqa: F401
 
 

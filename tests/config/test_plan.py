@@ -14,7 +14,7 @@ from xbench.cli import main
 from xbench.config import Config
 from xbench.config.batching import bn_group, cut_batch
 from xbench.config.scaling import scale
-from xbench.train import prepare
+from xbench.train import trainer
 
 SMALL_DEIT = ("--config", "deit_small", "model.args.depth=1")
 
@@ -49,8 +49,8 @@ def test_a_model_that_needs_values_is_still_planned(monkeypatch):
 
 
 def dry_run_and_its_model(name):
-    with patch.object(prepare, "build_optimizer", wraps=prepare.build_optimizer) as build:
-        plan = prepare.dry_run(load_config("deit_small", [f"model.name={name}"]))
+    with patch.object(trainer, "build_optimizer", wraps=trainer.build_optimizer) as build:
+        plan = trainer.dry_run(load_config("deit_small", [f"model.name={name}"]))
     return plan, build.call_args.args[1]
 
 

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from xbench.data.order import Order, permute, stand_ins
+from xbench.data.order import Order, permute
+from xbench.data.stand_ins import stand_ins
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

@@ -11,7 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import on_xla, tiny
 from xbench import UserError, open_backend
 from xbench.model.batchnorm import update_running_statistics, weighted_statistics
-from xbench.model.keying import key_model
+from xbench.model import keying
+
+
+def key_model(module, size, **options):
+    return keying.key_model(module, lambda: module(torch.zeros(keying.PROBE_ROWS, 3, size, size)), **options)[0]
 
 
 class Wrapped(nn.Module):

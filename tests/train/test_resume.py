@@ -101,14 +101,14 @@ def test_a_failed_evaluation_loses_nothing_and_is_made_up_for(tmp_path, monkeypa
 
 
 def train_until_rank_1_fails_in_evaluation(folder):
-    own_share = Evaluator._own_share
+    own_share = Evaluator._local_share
 
     def fail_on_rank_1(self, forwards):
         if os.environ["RANK"] == "1":
             raise RunError("out of memory")
         return own_share(self, forwards)
 
-    Evaluator._own_share = fail_on_rank_1
+    Evaluator._local_share = fail_on_rank_1
     train(folder, *SHORT, "device.timeout_minutes=1")
 
 

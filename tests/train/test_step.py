@@ -17,7 +17,7 @@ from xbench import TrainLoader, open_split, resolve
 from xbench.config.schema import DistillConfig, TrainConfig
 from xbench.model.build import build_model
 from xbench.rundir.tensors import read_tensors
-from xbench.train.losses import distillation_loss, label_loss, mixed_targets
+from xbench.tasks.losses import distillation_loss, label_loss, mixed_targets
 from xbench.train.optimizer import build_optimizer
 
 STEPS = 8

@@ -40,5 +40,7 @@ def _as_text(result: Diff) -> str:
         if findings:
             blocks.append([heading, *(f"  {f.title}: {f.a} against {f.b}\n      {f.why}" for f in findings)])
     width = max(len(a) for a, _ in result.derived.values())
-    blocks.append(["Derived values", *(f"  {name:<13} {a:<{width}}   {b}" for name, (a, b) in result.derived.items())])
+    indent = max(map(len, result.derived))
+    rows = (f"  {name:<{indent}}  {a:<{width}}   {b}" for name, (a, b) in result.derived.items())
+    blocks.append(["Derived values", *rows])
     return "\n\n".join("\n".join(block) for block in blocks)

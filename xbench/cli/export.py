@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = resolve(weights_config(args))
+    config = resolve(weights_config(args, needed=("model",)))
 
     from xbench.model.export import export_model  # imports torch
     from xbench.model.trained import load_trained

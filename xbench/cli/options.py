@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from xbench.config import Config, load_config, override
-from xbench.config.schema import DeviceConfig
+from xbench.config.schema import DeviceConfig, ModelConfig
 from xbench.config.stored import run_holding
 from xbench.errors import UserError
+from xbench.metrics import describe_scores
 from xbench.rundir.run import Run
 
 
@@ -39,8 +40,11 @@ def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ema", action="store_true", help="take the EMA weights")
 
 
-def weights_config(args: argparse.Namespace) -> Config:
-    """The config of a trained model: its run's if it has one, and otherwise not the demo's but the defaults."""
+def weights_config(args: argparse.Namespace, needed: tuple[str, ...]) -> Config:
+    """The config of a trained model: its run's if it has one, and otherwise not the demo's but the defaults.
+
+    It is refused if the run's script gave it any of the `needed` parts.
+    """
     items = list(args.items)
     source = Path(items.pop(0)).expanduser() if items and ("=" not in items[0] or Path(items[0]).exists()) else None
     if source and not source.exists():
@@ -48,14 +52,33 @@ def weights_config(args: argparse.Namespace) -> Config:
             f"there is no run or file {source}; for timm's weights, use model.name=... model.pretrained=true"
         )
     home = run_holding(source) if source else None
-    if home and (model_name := Run.open(home).manifest["own_model"]):
-        raise UserError(
-            f"{home} trained your own {model_name}, which timm cannot build; load its weights.safetensors into it"
-        )
     config = load_config(args.config or home) if args.config or home else Config()
+    run = Run.open(home) if home else None
+    if run and (timm_model := run.manifest["timm_model"]) and not args.config:
+        config = override(config, {"model.name": timm_model["name"]})
+        config = replace(config, model=ModelConfig(**timm_model))
     if source:
         config = override(
             config, {"model.checkpoint": source, "model.pretrained": False, "model.checkpoint_ema": False}
         )
     config = override(on_this_machine(config) if home else config, items)
+    if run and (missing := [part for part in config.run.own_parts if part in needed]):
+        raise UserError(_needs_the_script(run, missing, scoring="task" in needed))
     return override(config, {"model.checkpoint_ema": True}) if args.ema else config
+
+
+def _needs_the_script(run: Run, missing: list[str], *, scoring: bool) -> str:
+    names = {part: record["name"] for part, record in run.legs[-1]["parts"].items()}
+    own = " and ".join(names.get(part, "data set") for part in missing)
+    text = f"{run.dir} was trained with your own {own}, which this command cannot rebuild. "
+    if scoring:
+        arguments = ", ".join(f"{'val_set' if part == 'data' else part}=..." for part in missing)
+        text += f"Call xbench.evaluate(config, {arguments}) with model.checkpoint={run.dir}"
+    else:
+        text += "Load its weights.safetensors into your model"
+    if "task" not in missing:
+        settings = {"model": "model.name and model.args if timm can build the model", "data": "data.root"}
+        text += f", or give {' and '.join(settings[part] for part in missing)}"
+    return text + (
+        f". Its last evaluation: {describe_scores(run.evals[-1], run.metrics)}" if scoring and run.evals else ""
+    )

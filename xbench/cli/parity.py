@@ -37,6 +37,11 @@ def run(args: argparse.Namespace) -> int:
         config = override(on_this_machine(saved.side().config), args.overrides)
     else:
         config = config_from(args)
+    if config.run.own_parts:
+        raise UserError(
+            f"that run's script gave it its own {' and '.join(config.run.own_parts)}, which parity cannot rebuild. "
+            "Run the script on each layout with train.stop_at_step=10, and compare the runs with `xbench diff`"
+        )
     layouts = [parse_layout(text, config) for text in args.on or [config.device.backend]]
     steps = args.steps if args.steps is not None else len(saved.facts["steps"]) if saved else 10
     if steps < 1:

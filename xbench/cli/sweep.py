@@ -80,7 +80,7 @@ def _print_results(jobs: Sequence[Job], outcome: Outcome, as_json: bool) -> None
     groups = _cells(jobs, outcome)
     notes = [note for group in groups for note in group.notes]
     if not as_json:
-        print(table(groups, "top1"), *(f"note: {note}" for note in notes), sep="\n")
+        print(table(groups), *(f"note: {note}" for note in notes), sep="\n")
         return
     runs = [
         {"cell": job.cell, "seed": job.seed, "dir": str(job.dir), "exit_status": outcome.statuses.get(job)}

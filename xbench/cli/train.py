@@ -5,17 +5,37 @@ import json
 import os
 import shlex
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 from xbench.cli.options import add_config_arguments, add_json_argument, config_from
-from xbench.config import Config
+from xbench.config import Config, load_config, override, resolve
+from xbench.config.schema import flatten
+from xbench.config.stored import CONFIG, is_run
 from xbench.errors import UserError
 from xbench.importing import from_timm_command, is_timm_command
+from xbench.metrics import without_nan
+
+# A stored config has these from its last start, which may have been on another machine.
+_FOR_ONE_START = {
+    "train.stop_at_step": None,
+    "run.profile": None,
+    "device.backend": "auto",
+    "device.threads": None,
+    "data.workers": None,
+}
+_EXAMPLES = """examples:
+  xbench train                                     the demo, on bundled images
+  xbench train --config finetune data.root=photos train.epochs=5 run.dir=runs/mine
+  xbench train run.dir=runs/mine                   resume it, with its own recipe
+
+The flags of timm's train.py are accepted too, with timm's meaning: see docs/importing.md."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     _add_options(parser)
-    parser.epilog = "The flags of timm's train.py are accepted too, with timm's meaning: see docs/importing.md."
+    parser.epilog, parser.formatter_class = _EXAMPLES, argparse.RawDescriptionHelpFormatter
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
@@ -43,12 +63,12 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
 def run(args: argparse.Namespace) -> int:
     if args.devices is not None and (args.devices < 1 or not args.dry_run):
         raise UserError("--devices N (1 or more) is for --dry-run; a real run gets its devices from the launcher")
-    config = _from_timm_flags(args) if args.timm_flags else config_from(args)
+    config = _from_timm_flags(args) if args.timm_flags else _from_settings(args)
     is_first = os.environ.get("RANK", "0") == "0"
 
     # torch takes seconds to import, which a mistyped key should not have to wait for.
     from xbench.train.fit import fit
-    from xbench.train.prepare import dry_run
+    from xbench.train.trainer import dry_run
 
     if args.dry_run:
         plan = dry_run(config, args.devices)
@@ -57,8 +77,24 @@ def run(args: argparse.Namespace) -> int:
         return 0
     result = fit(config, quiet=args.json)
     if args.json and is_first:
-        print(json.dumps({"dir": str(result.dir), "status": result.status, "last_eval": result.last_eval}))
+        last_eval = result.last_eval and without_nan(result.last_eval)
+        print(json.dumps({"dir": str(result.dir), "status": result.status, "last_eval": last_eval}))
     return 128 + result.signal if result.status == "interrupted" else 0
+
+
+def _from_settings(args: argparse.Namespace) -> Config:
+    """Without --config, a run that is resumed keeps its own recipe, unless the command spells that out."""
+    folder = next((item.partition("=")[2] for item in reversed(args.overrides) if item.startswith("run.dir=")), "")
+    if args.config or not (folder and is_run(folder) and Path(folder, CONFIG).expanduser().is_file()):
+        return config_from(args)
+    stored = load_config(Path(folder).expanduser())
+    with suppress(UserError):  # the overrides may make sense only on top of the stored recipe
+        spelt_out = config_from(args)
+        names_its_data = spelt_out.data.root != "demo" or stored.data.root == "demo"
+        same_recipe = flatten(resolve(spelt_out), "recipe") == flatten(stored, "recipe")
+        if same_recipe and names_its_data and not stored.run.own_parts:
+            return spelt_out
+    return override(override(stored, _FOR_ONE_START), args.overrides)
 
 
 def _from_timm_flags(args: argparse.Namespace) -> Config:

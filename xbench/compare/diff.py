@@ -8,19 +8,22 @@ from typing import Any
 from xbench.compare.causes import impact_of
 from xbench.compare.drift import Drift, drift
 from xbench.compare.effective import effective
-from xbench.compare.side import Comparable, Side, devices_of, side_of
+from xbench.compare.side import Comparable, Side, devices_of, in_turn, side_of
 from xbench.config.batching import steps_per_epoch
 from xbench.config.scaling import scale, short
 from xbench.config.schema import SETTINGS, flatten
 from xbench.config.switches import bf16_switch
+from xbench.words import counted
 
 CATEGORIES = {
+    "layout": "Not promised: the plan noted that these depend on the layout",
     "recipe": "Recipe: these change the result",
     "precision": "Precision: this changes the rounding",
     "environment": "Environment: these should change only rounding",
     "execution": "Execution: harmless",
 }
 
+_PART_WEIGHTS = {"model": 100.5, "task": 100.4, "loss": 94, "transform": 87}
 _IMAGE_LIBRARIES = ("pillow", "xbench")
 
 
@@ -45,10 +48,11 @@ class Diff:
 
 def diff(first: Comparable | Side, second: Comparable | Side) -> Diff:
     a, b = side_of(first), side_of(second)
-    findings = [*_recipe(a, b), *_inputs(a, b), *_precision(a, b), *_environment(a, b), *_execution(a, b)]
-    findings.sort(key=lambda finding: -finding.weight)
+    findings = [*_recipe(a, b), *_parts(a, b), *_inputs(a, b), *_precision(a, b), *_environment(a, b)]
     parted = drift(a, b)
-    causes = [finding for finding in findings if finding.category in ("recipe", "precision")]
+    findings += [*_broken_promise(a, b, parted), *_execution(a, b)]
+    findings.sort(key=lambda finding: -finding.weight)
+    causes = [finding for finding in findings if finding.category in ("layout", "recipe", "precision")]
     agree = not causes and not (parted and parted.cause)
     ours, theirs = _derived(a, b), _derived(b, a)
     derived = {name: [ours[name], theirs[name]] for name in ours if name in theirs}
@@ -56,6 +60,8 @@ def diff(first: Comparable | Side, second: Comparable | Side) -> Diff:
 
 
 def _verdict(findings: list[Finding], causes: list[Finding], parted: Drift | None) -> str:
+    if causes and causes[0].category == "layout":
+        return f"They differ. Most likely to matter: {causes[0].why}."
     if causes:
         return f"They differ. Most likely to matter: {causes[0].title}, {causes[0].a} against {causes[0].b}."
     suspects = ", ".join(finding.title for finding in findings if finding.category == "environment")
@@ -94,7 +100,9 @@ def _derived(side: Side, other: Side) -> dict[str, str]:
     if side.legs:
         values["steps done"] = f"{len(side.steps):,}"
     if side.last_eval:
-        values["last top-1"] = f"{side.last_eval['top1']:.2f} at step {side.last_eval['step']:,}"
+        for metric in side.metrics:
+            score = metric.format(side.last_eval.get(metric.name))
+            values[f"last {metric.label}"] = f"{score} at step {side.last_eval['step']:,}"
     return values
 
 
@@ -107,7 +115,7 @@ def _recipe(a: Side, b: Side) -> Iterator[Finding]:
         for side, other in ((a, b), (b, a))
     )
     for values, data in ((x, a.data or b.data), (y, b.data or a.data)):
-        if data:
+        if data and "model.num_classes" in values:
             values["model.num_classes"] = values["model.num_classes"] or len(data["classes"])
     # A key that acts on one side only is worth a line if it was also written differently.
     one_sided = [key for key in raw_a if (key in x) != (key in y) and raw_a[key] != raw_b[key]]
@@ -133,16 +141,37 @@ def _peak_lr(a: Side, b: Side, x: float, y: float) -> Finding:
     return Finding("recipe", f"peak LR ({ratio:.3g}x)", short(x), short(y), why, weight)
 
 
+def _parts(a: Side, b: Side) -> Iterator[Finding]:
+    """Of a config that has not run, only the kinds of its script's parts are known."""
+    for part, weight in _PART_WEIGHTS.items():
+        x, y = (s.parts.get(part, "your own" if part in s.config.run.own_parts else "the recipe's") for s in (a, b))
+        if x == y or ("your own" in (x, y) and "the recipe's" not in (x, y)):
+            continue
+        same_name = x.partition(" (")[0] == y.partition(" (")[0]
+        if not same_name:
+            yield Finding("recipe", f"own {part}", x, y, f"the script gave another {part}", weight)
+        elif "(" in x and "(" in y:  # a run of format 1 has no fingerprint
+            yield Finding("recipe", f"own {part}", x, y, "its code, or a value that it reads, was changed", weight)
+
+
+def _broken_promise(a: Side, b: Side, parted: Drift | None) -> Iterator[Finding]:
+    """What a plan noted comes first, if the runs were fed the same and their losses are not."""
+    if parted and parted.first_step and parted.cause in (None, "arithmetic"):
+        for note in dict.fromkeys([*a.layout_notes, *b.layout_notes]):
+            x, y = (_devices(side) if note in side.layout_notes else "not noted" for side in (a, b))
+            yield Finding("layout", "depends on the layout", x, y, note, 101)
+
+
 def _inputs(a: Side, b: Side) -> Iterator[Finding]:
     if not (a.data and b.data):
         return
-    for split, name, weight in (("train", "training", 86), ("val", "evaluation", 84)):
-        if a.data[split] != b.data[split]:
-            x, y = (f"{data[split]['images']:,} images, {data[split]['fingerprint'][:8]}" for data in (a.data, b.data))
+    splits = (a.data["train"], b.data["train"], "training", 86), (a.data["val"], b.data["val"], "evaluation", 84)
+    for first, second, name, weight in splits:
+        if first != second:
+            x, y = (f"{counted(split['images'], 'image')}, {split['fingerprint'][:8]}" for split in (first, second))
             yield Finding("recipe", f"{name} data", x, y, "images, labels or classes were changed", weight)
-    if a.own_model != b.own_model:
-        yield Finding("recipe", "own model", _text(a.own_model), _text(b.own_model), "another architecture", 100)
-    explained = (a.config.seed, a.own_model, a.data["classes"]) != (b.config.seed, b.own_model, b.data["classes"])
+    sources = [(side.config.seed, side.parts.get("model"), side.data and side.data["classes"]) for side in (a, b)]
+    explained = sources[0] != sources[1]
     models = (replace(side.config.model, drop=0.0, drop_path=0.0, bn_group=None) for side in (a, b))
     if a.initial_weights != b.initial_weights and not explained and next(models) == next(models):
         x, y = (str(side.initial_weights)[:8] for side in (a, b))
@@ -163,8 +192,14 @@ def _precision(a: Side, b: Side) -> Iterator[Finding]:
 
 
 def _over_legs(side: Side, section: str) -> dict[str, str]:
+    """A backend reports only what concerns it, so a key that a leg lacks was unset only if it is a variable."""
     keys = dict.fromkeys(key for leg in side.legs for key in leg[section])
-    return {key: " then ".join(dict.fromkeys(_text(leg[section].get(key)) for leg in side.legs)) for key in keys}
+    return {
+        key: in_turn(
+            _text(leg[section].get(key)) for leg in side.legs if key in leg[section] or section == "environment"
+        )
+        for key in keys
+    }
 
 
 def _environment(a: Side, b: Side) -> Iterator[Finding]:
@@ -207,11 +242,15 @@ def _execution(a: Side, b: Side) -> Iterator[Finding]:
                 if differs
             ]
             why = "harmless" + (f", but for {' and '.join(shared)}" if shared else "")
+        if a.layout_notes or b.layout_notes:
+            why = "they change this run, as its plan noted"
         yield Finding("execution", "devices", x, y, why, 2)
     raw_a, raw_b = flatten(a.config, "execution"), flatten(b.config, "execution")
     for key in raw_a:
         if raw_a[key] != raw_b[key] and key != "run.own_parts":  # the parts have findings of their own
             why = SETTINGS[key].caveat or "changes no input"
+            if key == "train.micro_batch" and (a.layout_notes or b.layout_notes):
+                why = "it changes this run, as its plan noted"
             if SETTINGS[key].locates_data and not (a.data and b.data):
                 why = "harmless if they hold the same, which only runs can show"
             yield Finding("execution", key, _text(raw_a[key]), _text(raw_b[key]), why)
@@ -223,5 +262,4 @@ def _mix_group(side: Side) -> int | None:
 
 
 def _devices(side: Side) -> str:
-    layouts = dict.fromkeys(map(devices_of, side.legs))
-    return " then ".join(layouts) or str(side.imported_devices or "")
+    return in_turn(map(devices_of, side.legs)) or str(side.imported_devices or "")

@@ -76,7 +76,8 @@ def drift(a: Side, b: Side) -> Drift | None:
         widest_gap = max(widest_gap, gap)
 
     first = next((x["step"] for x, y in pairs if (x["loss"], x["grad_norm"]) != (y["loss"], y["grad_norm"])), None)
-    text = f"All {len(pairs):,} common steps have the same data and LR, "
+    text = "The one common step has" if len(pairs) == 1 else f"All {len(pairs):,} common steps have"
+    text += " the same data and LR, "
     if first is None:
         return Drift(text + "and identical losses.", None, None, steps, gaps, allowed)
     early = min(len(gaps), JUDGED_STEPS)

@@ -6,6 +6,7 @@ from typing import Any
 from xbench.config.batching import bn_group
 from xbench.config.scaling import scale
 from xbench.config.schema import SETTINGS, Config, flatten
+from xbench.words import counted
 
 
 def effective(config: Config, *, batch_norm: bool, steps_per_epoch: int | None) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def effective(config: Config, *, batch_norm: bool, steps_per_epoch: int | None) 
         warmup, unit = warmup * steps_per_epoch, "steps"
     values |= {
         "peak LR": scaled.peak_lr,
-        "warm-up": f"{warmup:g} {unit}" if warmup else "none",
+        "warm-up": counted(warmup, unit[:-1]) if warmup else "none",
         "schedule.warmup_lr": scaled.warmup_lr,
         "schedule.min_lr": scaled.min_lr,
         "optim.name": optimizer,

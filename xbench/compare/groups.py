@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from xbench.compare.numbers import parse_numbers, read_numbers
-from xbench.config.schema import flatten
+from xbench.compare.side import in_turn
 from xbench.config.stored import is_run
 from xbench.errors import UserError
+from xbench.metrics import EMA_PREFIX, Metric
+from xbench.rundir.identity import identity, parts_of
 from xbench.rundir.run import Run
-
-METRICS = ("top1", "top5", "loss", "ema_top1", "ema_top5", "ema_loss")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Group:
     values: list[float]
     runs: list[Run | None]  # where each value is from; None for a plain number
     notes: list[str]
+    metric: Metric | None = None  # None for plain numbers
 
     @property
     def seeds(self) -> list[int | None]:
@@ -39,19 +40,18 @@ def find_runs(path: str | Path) -> list[Run]:
     return [Run.open(run) for run in folders]
 
 
-def recipe_of(run: Run) -> dict[str, Any]:
-    """All that seeds of one experiment must share."""
-    recipe = flatten(run.config, "recipe")
-    del recipe["seed"]
-    data = run.manifest["data"]
-    return recipe | {f"the {split} images": data[split]["fingerprint"] for split in ("train", "val")}
+def experiment_of(run: Run) -> dict[str, Any]:
+    """All that seeds of one experiment must share. The count tells apart own models that have no fingerprint."""
+    shared = identity(run.config, run.manifest["data"], parts_of(run.legs))
+    del shared["seed"]
+    return shared | ({"the number of parameters": run.legs[-1]["plan"]["parameters"]} if "the model" in shared else {})
 
 
 def precision_of(run: Run) -> str:
-    return " then ".join(dict.fromkeys(leg["plan"]["precision"] for leg in run.legs))
+    return in_turn(leg["plan"]["precision"] for leg in run.legs)
 
 
-def read_group(items: Sequence[str], metric: str = "top1", step: int | None = None) -> Group:
+def read_group(items: Sequence[str], metric: str | None = None, step: int | None = None) -> Group:
     """One group from numbers, files of numbers, runs and folders of runs."""
     values: list[float] = []
     runs: list[Run] = []
@@ -74,10 +74,10 @@ def read_group(items: Sequence[str], metric: str = "top1", step: int | None = No
     if not values and not scored.values:
         raise UserError("; ".join([*scored.notes, "no score is left. Resume the runs, or compare them at --step N"]))
     name = paths[0] if len(items) == len(paths) == 1 else "runs" if runs else "numbers"
-    return Group(name, scored.values + values, scored.runs + [None] * len(values), notes + scored.notes)
+    return Group(name, scored.values + values, scored.runs + [None] * len(values), notes + scored.notes, scored.metric)
 
 
-def read_cells(item: str, metric: str, step: int | None) -> list[Group]:
+def read_cells(item: str, metric: str | None, step: int | None) -> list[Group]:
     """A group for each cell of a sweep's directory; none if `item` is anything else."""
     cells: dict[Path, list[Run]] = {}
     for run in find_runs(item) if os.path.isdir(item) and not is_run(item) else []:
@@ -85,22 +85,29 @@ def read_cells(item: str, metric: str, step: int | None) -> list[Group]:
     return [score_runs(cell.name, runs, metric, step) for cell, runs in cells.items()] if len(cells) > 1 else []
 
 
-def score_runs(name: str, runs: Sequence[Run], metric: str = "top1", step: int | None = None) -> Group:
-    """Each finished run's last evaluation, or each run's at `step`, in order of seed."""
-    kept, values, notes = [], [], []
+def score_runs(name: str, runs: Sequence[Run], metric: str | None = None, step: int | None = None) -> Group:
+    """Each finished run's last evaluation, or each run's at `step`, in order of seed.
+
+    Without a `metric`, the task's main one.
+    """
+    kept, last_lines, notes = [], [], []
     for run in sorted(runs, key=lambda run: run.config.seed):
         lines = [line for line in run.evals if step in (None, line["step"])]
-        if step is None and run.status != "finished":
+        if step is None and run.status != "finished" and not run.stopped_by:
             notes.append(f"left out {run.dir}, which is not finished ({run.status})")
         elif not lines:
             notes.append(f"left out {run.dir}, which has no evaluation" + (f" at step {step}" if step else ""))
         else:
             kept.append(run)
-            values.append(_score(run, lines[-1], metric))
+            last_lines.append(lines[-1])
+            if step is None and run.stopped_by:
+                notes.append(f"{run.dir} counts as of step {lines[-1]['step']:,}, since {run.stopped_by} stopped it")
     _check_seeds_of_one_recipe(kept)
+    chosen = _metric(runs[0], metric) if runs else None
+    values = [_score(run, line, chosen.name) for run, line in zip(kept, last_lines, strict=True) if chosen]
     if len(precisions := sorted(set(map(precision_of, kept)))) > 1:
         notes.append(f"one group mixes the precisions {' and '.join(precisions)}")
-    return Group(name, values, list(kept), notes)
+    return Group(name, values, list(kept), notes, chosen)
 
 
 def are_paired(a: Group, b: Group) -> bool:
@@ -114,10 +121,18 @@ def check_disjoint(a: Group, b: Group) -> None:
             raise UserError(f"{run.dir} is in both groups; list it on one side only")
 
 
+def _metric(run: Run, name: str | None) -> Metric:
+    if name is None:
+        return run.metrics[0]
+    known = {metric.name: metric for listed in run.metrics for metric in (listed, listed.of_ema())}
+    return known.get(name) or Metric(name, None, percent=name.removeprefix(EMA_PREFIX) == "top5")
+
+
 def _score(run: Run, line: dict[str, Any], metric: str) -> float:
     value = line.get(metric)
-    if value is None or not math.isfinite(value):
-        known = ", ".join(name for name in METRICS if line.get(name) is not None and name != metric)
+    scores = {name: score for name, score in line.items() if name not in ("step", "epoch", "count")}
+    if metric not in scores or value is None or not math.isfinite(value):
+        known = ", ".join(name for name, score in scores.items() if score is not None and name != metric)
         raise UserError(f"{run.dir} has no finite {metric} at step {line['step']}; --metric can be {known}")
     return value
 
@@ -125,8 +140,8 @@ def _score(run: Run, line: dict[str, Any], metric: str) -> float:
 def _check_seeds_of_one_recipe(runs: Sequence[Run]) -> None:
     seen: dict[int, Run] = {}
     for run in runs:
-        first, recipe = recipe_of(runs[0]), recipe_of(run)
-        if keys := [key for key in first if first[key] != recipe[key]]:
+        first, recipe = experiment_of(runs[0]), experiment_of(run)
+        if keys := [key for key in first | recipe if first.get(key) != recipe.get(key)]:
             raise UserError(
                 f"{runs[0].dir} and {run.dir} differ in {', '.join(keys)}, so they are not seeds of one recipe; "
                 "put one recipe on each side of --vs"

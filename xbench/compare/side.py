@@ -1,8 +1,8 @@
 """One side of a comparison: a config, and whatever is known of how it ran."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,9 @@ from typing import Any
 from xbench.config import Config, load_config, resolve
 from xbench.config.load import find_config
 from xbench.config.stored import is_run
+from xbench.metrics import Metric
+from xbench.rundir.identity import parts_of
+from xbench.rundir.manifest import DataRecord
 from xbench.rundir.run import Line, Run
 
 Comparable = str | Path | Run | Config
@@ -18,17 +21,22 @@ Comparable = str | Path | Run | Config
 @dataclass(frozen=True)
 class Side:
     config: Config
-    legs: Sequence[dict[str, Any]] = ()  # empty for a config that has not run
-    data: dict[str, Any] | None = None
+    legs: Sequence[Any] = ()  # empty for a config that has not run
+    data: DataRecord | None = None
     initial_weights: str | None = None
-    own_model: str | None = None
+    parts: Mapping[str, str] = field(default_factory=dict)  # the script's own, as `parts_of` describes them
     steps: Sequence[Line] = ()
     last_eval: Line | None = None
+    metrics: Sequence[Metric] = ()
     imported_devices: int | None = None  # the world size that `xbench import` was given
 
     def planned(self, key: str) -> list[Any]:
         """The distinct values that a plan entry took over the legs."""
         return list(dict.fromkeys(leg["plan"][key] for leg in self.legs))
+
+    @property
+    def layout_notes(self) -> list[str]:
+        return list(dict.fromkeys(note for leg in self.legs for note in leg["plan"].get("layout_notes", ())))
 
     @cached_property
     def has_batch_norm(self) -> bool:
@@ -45,6 +53,11 @@ def devices_of(leg: Mapping[str, Any]) -> str:
     return f"{leg['plan']['devices']} x {leg['plan']['device_name']}"
 
 
+def in_turn(values: Iterable[Any]) -> str:
+    """What something was over a run's legs."""
+    return " then ".join(dict.fromkeys(map(str, values)))
+
+
 def side_of(thing: "Comparable | Side") -> Side:
     if isinstance(thing, Side):
         return thing
@@ -56,5 +69,5 @@ def side_of(thing: "Comparable | Side") -> Side:
         return Side(config, imported_devices=int(world_size[1]) if world_size else None)
     run = thing if isinstance(thing, Run) else Run.open(thing)
     manifest, last_eval = run.manifest, run.evals[-1] if run.evals else None
-    facts = manifest["data"], manifest["initial_weights_hash"], manifest.get("own_model")
-    return Side(resolve(run.config), run.legs, *facts, run.steps, last_eval)
+    facts = manifest["data"], manifest["initial_weights_hash"], parts_of(run.legs)
+    return Side(resolve(run.config), run.legs, *facts, run.steps, last_eval, run.metrics)

@@ -109,7 +109,9 @@ def _two_groups(difference: float, noise: _Noise, runs: int, margin: float, leve
         needed = _runs_needed(difference, noise, runs, margin, level)
         count = f"about {needed}" if needed else f"over {MOST_RUNS:,}"
         verdict = NOT_ENOUGH
-        text = f"neither no difference nor one of {margin:g} is ruled out; that needs {count} runs in each group"
+        text = (
+            f"the true difference could be 0, or as large as {margin:g}; telling which needs {count} runs in each group"
+        )
     return Comparison(verdict, noise.method, difference, text, interval, p_value, within, needed)
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from xbench.config import Config, load_config
 from xbench.errors import UserError
-from xbench.train.prepare import checked
+from xbench.train.parts import Parts
+from xbench.train.trainer import checked
 
 MAX_RUNS = 1000
 
@@ -93,7 +94,7 @@ def _seeds(text: str, first: int) -> Sequence[int]:
 def _checked(name: str | None, overrides: Sequence[str], cell: Sequence[str]) -> Config:
     try:
         config = load_config(name, [*overrides, *cell])
-        if not checked(config).data.root:
+        if not checked(Parts().applied_to(config)).data.root:
             raise UserError("data.root is not set")
     except UserError as error:
         raise UserError(f"with {' '.join(cell)}: {error}" if cell else str(error)) from error

@@ -1,11 +1,13 @@
 """What a run will do, worked out before it starts and printed the same way by `--dry-run`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from xbench.config.batching import BatchCut, steps_per_epoch
 from xbench.config.scaling import Scaled, scale, short
 from xbench.config.schema import Config
+from xbench.words import counted
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Plan:
     # Where the backend traces, one of these says how the step runs. A dry run may have neither.
     replay: str | None = None
     why_not_replayed: str | None = None
+    own_parts: Mapping[str, str] = field(default_factory=dict)  # the names of the script's model, loss and so on
+    layout_notes: tuple[str, ...] = ()  # each says what makes this run depend on the layout
+    best_by: str = "top1"
+    crops_for_evaluation: bool = True  # not where a task declares its own arrays
 
     @property
     def scaled(self) -> Scaled:
@@ -47,6 +53,10 @@ class Plan:
     @property
     def total_steps(self) -> int | None:
         return self.steps_per_epoch and self.steps_per_epoch * self.config.train.epochs
+
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        return *self.layout_notes, *self.notes
 
     def summary(self) -> dict[str, Any]:
         """The derived values, as the manifest and `--dry-run --json` hold them."""
@@ -68,17 +78,22 @@ class Plan:
             "total_steps": self.total_steps,
             "peak_lr": self.scaled.peak_lr,
             "arithmetic": self.scaled.arithmetic,
-            "notes": [*(f"warning: {warning}" for warning in self.hardware.warnings), *self.notes],
+            "notes": [*(f"warning: {warning}" for warning in self.hardware.warnings), *self.all_notes],
+            "layout_notes": list(self.layout_notes),
+            "best_by": self.best_by,
         }
 
     def __str__(self) -> str:
         config, hardware = self.config, self.hardware
         tracing = self._tracing()
+        model = f"your own {self.own_parts['model']}" if "model" in self.own_parts else config.model.name
+        processes = counted(hardware.processes, "process", "processes")
         rows = [
             *(("warning", warning) for warning in hardware.warnings),
-            ("model", f"{config.model.name}, {self.parameters:,} parameters, seed {config.seed}"),
+            ("model", f"{model}, {counted(self.parameters, 'parameter')}, seed {config.seed}"),
+            ("task", self._task()),
             ("data", self._data()),
-            ("devices", f"{hardware.devices} x {hardware.name} ({hardware.backend}), {_processes(hardware.processes)}"),
+            ("devices", f"{hardware.devices} x {hardware.name} ({hardware.backend}), {processes}"),
             ("loader", _workers(hardware)),
             *([("tracing", tracing)] if tracing else []),
             ("batch", self._batch()),
@@ -87,17 +102,30 @@ class Plan:
             ("optimiser", self._optimiser()),
             *self.scaled.arithmetic.items(),
             ("schedule", self._schedule()),
-            *(("note", note) for note in self.notes),
+            *(("note", note) for note in self.all_notes),
         ]
         return "\n".join(f"{label:<10} {text}" for label, text in rows)
 
+    def _task(self) -> str:
+        train, own = self.config.train, self.own_parts
+        loss = f"your own loss {own['loss']}" if "loss" in own else f"loss {train.loss}"
+        text = f"your own {own['task']}" if "task" in own else f"{train.task}, {loss}"
+        return f"{text}; the best checkpoint is chosen by {self.best_by}"
+
     def _data(self) -> str:
-        data = self.config.data
-        contents = f"{self.train_images:,} images in {self.classes} classes" if self.train_images else "not read"
-        other = f" at {data.eval_size} px" if data.eval_size != data.image_size else ""
-        return (
-            f"{data.root or 'no data.root'}: {contents}; {data.image_size} px, evaluation crop {data.crop_pct:g}{other}"
-        )
+        data, own = self.config.data, self.own_parts
+        contents = counted(self.train_images, "image") if self.train_images else "not read"
+        if self.classes and self.config.train.task == "regress":
+            contents += f" with {counted(self.classes, 'number')} each"
+        elif self.classes:
+            contents += f" in {counted(self.classes, 'class', 'classes')}"
+        where = f"your own {own['data']}" if "data" in own else data.root or "no data.root"
+        text = f"{where}: {contents}; {data.image_size} px"
+        text += f" by your own transform {own['transform']}" if "transform" in own else ""
+        if not self.crops_for_evaluation:
+            return text
+        other_size = f" at {data.eval_size} px" if data.eval_size != data.image_size else ""
+        return f"{text}, evaluation crop {data.crop_pct:g}{other_size}"
 
     def _tracing(self) -> str | None:
         if self.why_not_replayed:
@@ -122,9 +150,9 @@ class Plan:
     def _steps(self) -> str:
         train = self.config.train
         if self.steps_per_epoch:
-            text = f"{train.epochs} epochs x {self.steps_per_epoch:,} = {self.total_steps:,}"
+            text = f"{counted(train.epochs, 'epoch')} x {self.steps_per_epoch:,} = {self.total_steps:,}"
         else:
-            text = f"{train.epochs} epochs x (images // {train.global_batch})"
+            text = f"{counted(train.epochs, 'epoch')} x (images // {train.global_batch})"
         return text + (f", stopping at {train.stop_at_step:,}" if train.stop_at_step else "")
 
     def _optimiser(self) -> str:
@@ -138,24 +166,22 @@ class Plan:
         schedule, scaled = self.config.schedule, self.scaled
         text = {
             "cosine": f"cosine to {short(scaled.min_lr)}",
-            "step": f"x {schedule.decay_rate:g} every {schedule.decay_epochs:g} epochs",
+            "step": f"x {schedule.decay_rate:g} every {counted(schedule.decay_epochs, 'epoch')}",
             "constant": "constant",
         }[schedule.name]
         steps = schedule.warmup_steps
         if steps or (steps is None and schedule.warmup_epochs):
-            length = f"{steps:,} steps" if steps else f"{schedule.warmup_epochs:g} epochs"
+            length = counted(steps, "step") if steps else counted(schedule.warmup_epochs, "epoch")
             text = f"warm-up from {short(scaled.warmup_lr)} over {length}, then {text}"
-        text += f", per {schedule.per}" + (f", {schedule.lag_epochs} epoch late" if schedule.lag_epochs else "")
+        text += f", per {schedule.per}" + (
+            f", {counted(schedule.lag_epochs, 'epoch')} late" if schedule.lag_epochs else ""
+        )
         floors = "scaled" if self.config.optim.scale_warmup_and_min_lr else "not scaled"
         return f"{text}; warm-up and minimum LR {floors}"
-
-
-def _processes(count: int) -> str:
-    return "1 process" if count == 1 else f"{count} processes"
 
 
 def _workers(hardware: Hardware) -> str:
     if not hardware.workers:
         return "no workers: the training process loads its own batches"
-    count = "1 worker" if hardware.workers == 1 else f"{hardware.workers} workers"
+    count = counted(hardware.workers, "worker")
     return count if hardware.processes == 1 else f"{count} for each process"

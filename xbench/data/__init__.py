@@ -4,7 +4,7 @@ from xbench.data.augment.policy import check_policy
 from xbench.data.loader import Batch, EvalBatch, EvalLoader, TrainLoader
 from xbench.data.sources.base import Source
 from xbench.data.sources.dataset import from_dataset
-from xbench.data.sources.splits import open_split, split_classes
+from xbench.data.sources.splits import open_split
 
 __all__ = [
     "Batch",
@@ -15,5 +15,4 @@ __all__ = [
     "check_policy",
     "from_dataset",
     "open_split",
-    "split_classes",
 ]

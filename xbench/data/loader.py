@@ -4,61 +4,85 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import TYPE_CHECKING, Self
+from itertools import accumulate, chain, islice
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xbench.config.preprocessing import require_resolved
 from xbench.config.schema import Config
+from xbench.data.arrays import Array
 from xbench.data.augment.policy import check_policy
 from xbench.data.order import Order
 from xbench.data.pool import InLine, Pool
 from xbench.data.sources.base import Source
-from xbench.data.workloads import Chunk, EvalWorkload, Targets, TrainWorkload, Workload
+from xbench.data.workloads import Chunk, EvalWorkload, Rendered, TrainWorkload, Workload
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_CHUNK_PIXELS = 48 * 224 * 224  # small enough to stay in the cache, large enough to spread a chunk's fixed cost
+_CHUNK_BYTES = 48 * 224 * 224 * 3  # small enough to stay in the cache, large enough to spread a chunk's fixed cost
 _MIN_CHUNK_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Consecutive slots of one step's global batch."""
-
-    step: int
-    images: "Tensor"  # uint8 [n, size, size, 3], already mixed
-    labels: "Tensor"
-    partner_labels: "Tensor"
-    lam: "Tensor"  # the weight of `labels`; `partner_labels` has the rest
-    hash: int  # the slices' hashes add up, modulo 2**64, to the global batch's
+class _Samples:
+    arrays: "dict[str, Tensor]"  # those that a task declares, or else the ones below
     unreadable: tuple[str, ...]
+
+    def __getitem__(self, name: str) -> "Tensor":
+        return self.arrays[name]
+
+    @property
+    def images(self) -> "Tensor":
+        """uint8 (samples, size, size, 3), or the floats of a transform that normalises."""
+        return self.arrays["image"]
+
+    @property
+    def labels(self) -> "Tensor":
+        return self.arrays["label"]
 
 
 @dataclass(frozen=True)
-class EvalBatch:
+class Batch(_Samples):
+    """Consecutive slots of one step's global batch. Its images are already mixed."""
+
+    step: int
+    hash: int  # the slices' hashes add up, modulo 2**64, to the global batch's
+
+    @property
+    def partner_labels(self) -> "Tensor":
+        return self.arrays["partner_label"]
+
+    @property
+    def lam(self) -> "Tensor":
+        """The weight of `labels`; `partner_labels` has the rest."""
+        return self.arrays["lam"]
+
+
+@dataclass(frozen=True)
+class EvalBatch(_Samples):
+    """An unreadable image is black, and has the label -1."""
+
     indices: range
-    images: "Tensor"  # uint8 [n, size, size, 3]
-    labels: "Tensor"  # -1 for an unreadable image
-    unreadable: tuple[str, ...]
+    readable: NDArray[np.bool_]
 
 
 class _Loader:
     """Keeps a few batches in the making, each split among the workers."""
 
-    def __init__(self, workload: Workload, size: int, rows: int, prefetch: int, workers: int, pin_memory: bool) -> None:
-        self._workload, self._size, self._workers, self._pin_memory = workload, size, workers, pin_memory
+    def __init__(self, workload: Workload, rows: int, prefetch: int, workers: int, pin_memory: bool) -> None:
+        self._workload, self._workers, self._pin_memory = workload, workers, pin_memory
+        self.declaration = workload.declaration
         share = max(_MIN_CHUNK_ROWS, math.ceil(rows / max(workers, 1)))
-        self._chunk_rows = min(share, math.ceil(_CHUNK_PIXELS / size**2))
+        self._chunk_rows = min(share, math.ceil(_CHUNK_BYTES / max(a.nbytes for a in self.declaration.values())))
         chunks_per_batch = max(1, math.ceil(rows / self._chunk_rows))
         self._ahead = max(prefetch, math.ceil(2 * workers / chunks_per_batch)) if workers else 0
         self._pool: Pool | InLine | None = None
 
     def __enter__(self) -> Self:
-        chunk_bytes = self._chunk_rows * self._size**2 * 3
-        self._pool = Pool(self._workload, self._workers, chunk_bytes) if self._workers else InLine(self._workload)
+        self._pool = Pool(self._workload, self._workers, self._chunk_rows) if self._workers else InLine(self._workload)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -66,64 +90,77 @@ class _Loader:
             self._pool.close()
         self._pool = None
 
-    def _tensor(self, values: np.ndarray) -> "Tensor":
+    def _empty(self, rows: int, array: Array) -> "Tensor":
         import torch  # not at the top: workers import this package, and never need torch
 
-        tensor = torch.from_numpy(values)
-        return tensor.pin_memory() if self._pin_memory else tensor
+        if self._pin_memory:  # the pool's threads fill it, so pinning costs no further copy
+            return torch.empty((rows, *array.shape), dtype=getattr(torch, array.dtype), pin_memory=True)
+        return torch.from_numpy(np.empty((rows, *array.shape), array.dtype))  # NumPy's huge pages fault less often
 
-    def _submit(self, chunks: list[Chunk]) -> tuple["Tensor", list[Callable[[], Targets]]]:
-        import torch
-
+    def _submit(self, chunks: list[Chunk]) -> tuple["dict[str, Tensor]", list[Callable[[], Rendered]]]:
         if self._pool is None:
             raise RuntimeError("Iterate over a loader inside its `with` block.")
-        shape = (sum(len(chunk.rows) for chunk in chunks), self._size, self._size, 3)
-        if self._pin_memory:  # the pool's threads fill it, so pinning costs no further copy
-            images = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
-        else:  # NumPy asks for huge pages, which fault far less often
-            images = torch.from_numpy(np.empty(shape, np.uint8))
-        pieces = np.split(images.numpy(), np.cumsum([len(chunk.rows) for chunk in chunks[:-1]], dtype=np.int64))
-        return images, [self._pool.submit(chunk, piece) for chunk, piece in zip(chunks, pieces, strict=True)]
+        ends = list(accumulate(len(chunk.rows) for chunk in chunks))
+        tensors = {name: self._empty(ends[-1], array) for name, array in self.declaration.items()}
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        return tensors, [
+            self._pool.submit(chunk, {name: array[end - len(chunk.rows) : end] for name, array in arrays.items()})
+            for chunk, end in zip(chunks, ends, strict=True)
+        ]
 
-    def _render(self, batches: Iterable[list[Chunk]]) -> Iterator[tuple["Tensor", Targets]]:
+    def _render(self, batches: Iterable[list[Chunk]]) -> Iterator[tuple["dict[str, Tensor]", Rendered]]:
         submitted = map(self._submit, batches)
         pending = deque(islice(submitted, self._ahead))
         while True:
             pending.extend(islice(submitted, 1))
             if not pending:
                 return
-            images, results = pending.popleft()
-            labels, partner_labels, lam, hashes, unreadable = zip(*(result() for result in results), strict=True)
-            joined = np.concatenate(labels), np.concatenate(partner_labels), np.concatenate(lam)
-            yield images, Targets(*joined, sum(hashes) % 2**64, list(dict.fromkeys(chain(*unreadable))))
+            tensors, results = pending.popleft()
+            hashes, unreadable, skipped = zip(*(result() for result in results), strict=True)
+            yield tensors, Rendered(sum(hashes) % 2**64, list(dict.fromkeys(chain(*unreadable))), [*chain(*skipped)])
 
 
 class TrainLoader(_Loader):
-    """Yields the `slots` of each of `steps`, which count optimiser steps from 0 and run on across epochs."""
+    """Yields a `Batch` for each step, inside a `with`.
+
+    Args:
+        config: A resolved config.
+        source: From `open_split` or `from_dataset`.
+        steps: They count optimiser steps from 0, and run on across epochs.
+        slots: This process's share of the global batch.
+        workers: Processes that make the batches; 0 makes them in this one.
+        transform: Replaces the recipe's per-sample augmentation, as in `fit`.
+    """
 
     def __init__(
-        self, config: Config, source: Source, steps: range, slots: range, *, workers: int, pin_memory: bool = False
+        self,
+        config: Config,
+        source: Source,
+        steps: range,
+        slots: range,
+        *,
+        workers: int,
+        pin_memory: bool = False,
+        transform: Callable[..., Any] | None = None,
     ) -> None:
         check_policy(config.augment)
         if slots.step != 1 or not 0 <= slots.start < slots.stop <= config.train.global_batch:
             raise ValueError(f"{slots} is not a run of slots in a global batch of {config.train.global_batch}.")
-        config = require_resolved(config)
-        size = config.data.image_size
-        super().__init__(TrainWorkload(config, source), size, len(slots), config.data.prefetch, workers, pin_memory)
-        self._order = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
-        self._chunk_rows += -self._chunk_rows % self._order.block
+        workload = TrainWorkload(require_resolved(config), source, transform)
+        super().__init__(workload, len(slots), config.data.prefetch, workers, pin_memory)
+        self._blocks = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
+        self._chunk_rows += -self._chunk_rows % self._blocks.block
         self._steps, self._slots = steps, slots
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def __iter__(self) -> Iterator[Batch]:
-        for step, (images, targets) in zip(self._steps, self._render(map(self._chunks, self._steps)), strict=True):
-            labels, partner_labels, lam = (self._tensor(values) for values in targets[:3])
-            yield Batch(step, images, labels, partner_labels, lam, targets.hash, tuple(targets.unreadable))
+        for step, (tensors, rendered) in zip(self._steps, self._render(map(self._chunks, self._steps)), strict=True):
+            yield Batch(tensors, tuple(rendered.unreadable), step, rendered.hash)
 
     def _chunks(self, step: int) -> list[Chunk]:
-        return [Chunk(step, rows) for rows in self._order.cut(step, self._slots, self._chunk_rows)]
+        return [Chunk(step, rows) for rows in self._blocks.cut(step, self._slots, self._chunk_rows)]
 
 
 class EvalLoader(_Loader):
@@ -132,10 +169,9 @@ class EvalLoader(_Loader):
     def __init__(
         self, config: Config, source: Source, indices: range, batch_size: int, *, workers: int, pin_memory: bool = False
     ) -> None:
-        config = require_resolved(config)
-        size = config.data.eval_size
+        workload = EvalWorkload(require_resolved(config).data, source)
         workers = min(workers, math.ceil(len(indices) / _MIN_CHUNK_ROWS))
-        super().__init__(EvalWorkload(config.data, source), size, batch_size, config.data.prefetch, workers, pin_memory)
+        super().__init__(workload, batch_size, config.data.prefetch, workers, pin_memory)
         self._batches = _pieces(indices, batch_size)
 
     def __len__(self) -> int:
@@ -143,8 +179,8 @@ class EvalLoader(_Loader):
 
     def __iter__(self) -> Iterator[EvalBatch]:
         chunks = ([Chunk(0, rows) for rows in _pieces(batch, self._chunk_rows)] for batch in self._batches)
-        for indices, (images, targets) in zip(self._batches, self._render(chunks), strict=True):
-            yield EvalBatch(indices, images, self._tensor(targets.labels), tuple(targets.unreadable))
+        for indices, (tensors, rendered) in zip(self._batches, self._render(chunks), strict=True):
+            yield EvalBatch(tensors, tuple(rendered.unreadable), indices, ~np.isin(indices, rendered.skipped))
 
 
 def _pieces(rows: range, size: int) -> list[range]:

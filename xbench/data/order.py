@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from xbench import keyed
 from xbench.config.batching import steps_per_epoch
+from xbench.config.schema import Config
+from xbench.data.sources.base import Source
 
 _ROUNDS = 8
 
@@ -69,10 +71,30 @@ class Order:
         return [range(max(at, slots.start), min(at + size, slots.stop)) for at in range(first, slots.stop, size)]
 
 
-def stand_ins(seed: int, index: int, count: int, tries: int) -> list[int]:
-    """Other images to try, in turn, in place of an unreadable one. They are the same at every step."""
-    if count == 1:
-        return []
-    first = int(keyed.bits(seed, "stand-in", 0, [index], 1)[0, 0]) % (count - 1)
-    hops = permute((first + np.arange(min(tries, count - 1))) % (count - 1), count - 1, seed, -1)
-    return ((index + 1 + hops) % count).tolist()
+@dataclass(frozen=True)
+class BalancedOrder(Order):
+    """An epoch is as long as ever, but its places are dealt to the classes in turn.
+
+    A class fills its places from a shuffle of its images, and a small class goes round it several times.
+    """
+
+    members: list[NDArray[np.intp]]  # the images of each class that has any
+
+    def indices(self, step: int, slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        epoch = self.locate(step)[0]
+        turns, classes = np.divmod(super().indices(step, slots), len(self.members))
+        chosen = np.empty_like(turns)
+        for number in np.unique(classes).tolist():
+            members, ours = self.members[number], classes == number
+            shuffle = keyed.key(self.seed, "balanced", number)
+            chosen[ours] = members[permute(turns[ours] % len(members), len(members), shuffle, epoch)]
+        return chosen
+
+
+def order_of(config: Config, source: Source) -> Order:
+    settings = config.seed, len(source), config.train.global_batch, config.augment.repeats
+    if config.train.sampling == "shuffle":
+        return Order(*settings)
+    labels = source.labels
+    by_class = np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
+    return BalancedOrder(*settings, [members for members in by_class if len(members)])

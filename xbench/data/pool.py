@@ -16,10 +16,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from xbench.data import worker
-from xbench.data.workloads import Chunk, Targets, Workload
+from xbench.data.arrays import Arrays, buffer_size
+from xbench.data.workloads import Chunk, Rendered, Workload
 from xbench.errors import RunError, XbenchError
 
 _LANES = 2  # chunks that a worker holds at once, so that it never waits for the parent between two
@@ -32,7 +32,7 @@ class InLine:
     def __init__(self, workload: Workload) -> None:
         self._render = workload.start()
 
-    def submit(self, chunk: Chunk, out: NDArray[np.uint8]) -> Callable[[], Targets]:
+    def submit(self, chunk: Chunk, out: Arrays) -> Callable[[], Rendered]:
         return lambda: self._render(chunk, out)
 
     def close(self) -> None:
@@ -42,13 +42,14 @@ class InLine:
 class Pool:
     """Chunks are done in order by whichever worker is free. A thread per lane waits for the answer."""
 
-    def __init__(self, workload: Workload, count: int, chunk_bytes: int) -> None:
+    def __init__(self, workload: Workload, count: int, chunk_rows: int) -> None:
+        self._declaration = workload.declaration
         self._workers: list[_Worker] = []
         self._free: queue.SimpleQueue[tuple[_Worker, worker.Lane]] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count * _LANES, "xbench-loader")
         try:
             for _ in range(count):
-                self._workers.append(_Worker(workload, chunk_bytes))
+                self._workers.append(_Worker(workload, buffer_size(self._declaration, chunk_rows)))
         except BaseException:
             self.close()
             raise
@@ -58,16 +59,17 @@ class Pool:
             for member in self._workers:
                 self._free.put((member, member.lanes[lane]))
 
-    def submit(self, chunk: Chunk, out: NDArray[np.uint8]) -> Callable[[], Targets]:
+    def submit(self, chunk: Chunk, out: Arrays) -> Callable[[], Rendered]:
         return self._threads.submit(self._run, chunk, out).result
 
-    def _run(self, chunk: Chunk, out: NDArray[np.uint8]) -> Targets:
+    def _run(self, chunk: Chunk, out: Arrays) -> Rendered:
         member, lane = self._free.get()
         try:
             member.has_renderer.result()
-            lane.send((chunk, out.shape))
+            lane.send(chunk)
             result = lane.receive()
-            np.copyto(out, lane.pixels(out.shape))
+            for name, array in lane.arrays(self._declaration, chunk).items():
+                np.copyto(out[name], array)
         except ConnectionError:
             raise RunError(member.describe_exit()) from None
         finally:
@@ -100,10 +102,10 @@ class _Worker:
                 self.lanes.append(worker.Lane(ours.detach(), file.fileno()))
                 descriptors.append((handed_over.enter_context(theirs).fileno(), file.fileno()))
             with _signals_held():
-                self.process = _spawn(descriptors) if workload.source.portable else _Fork(descriptors, workload)
+                self.process = _spawn(descriptors) if workload.portable else _Fork(descriptors, workload)
 
     def send_renderer(self, workload: Workload) -> None:
-        if workload.source.portable:
+        if workload.portable:
             self.lanes[0].send(workload)
 
     def stop(self) -> None:

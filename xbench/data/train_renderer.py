@@ -1,113 +1,100 @@
-"""Making training samples: decode, augment each view, mix neighbours, hash."""
+"""Making training samples of images: decode, make each view, mix neighbours, hash."""
 
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from xbench.config.schema import ResolvedConfig
-from xbench.data import jpeg
-from xbench.data.augment.draws import Box, View, crop_box, draw_views
-from xbench.data.augment.erase import erase, noise_table
-from xbench.data.augment.mixing import UNMIXED, draw_mixes
-from xbench.data.augment.pixels import mix_into, render
-from xbench.data.decode import Pixels, cause_of, decode_pixels
-from xbench.data.eval_crop import neutral_colour
-from xbench.data.order import Order, stand_ins
-from xbench.data.sources.base import Source
-from xbench.data.workloads import Chunk, Targets
+from xbench.data.arrays import Arrays
+from xbench.data.augment.mixing import UNMIXED, Mix, draw_mixes
+from xbench.data.augment.pixels import mix_into
+from xbench.data.order import order_of
+from xbench.data.sources.base import Source, Target
+from xbench.data.stand_ins import load_or_stand_in
+from xbench.data.views import Views
+from xbench.data.workloads import Chunk, Rendered
 from xbench.errors import UserError
 
-STAND_IN_TRIES = 32
-_HASHED_TARGET = struct.Struct("<qqfd")
+_HASHED_LABELS, _HASHED_WEIGHTS = struct.Struct("<qq"), struct.Struct("<fd")
 
 
-class _Rendered(NamedTuple):
+class _Sample(NamedTuple):
     image: int  # the index really used, which may be a stand-in
-    label: int
-    pixels: Pixels
+    target: Target
+    pixels: NDArray[Any]
 
 
 class TrainRenderer:
-    def __init__(self, config: ResolvedConfig, source: Source) -> None:
-        self.config, self.source = config, source
-        self.size, self.fill = config.data.image_size, neutral_colour(config.data)
-        self.noise = noise_table(config.augment.erase_mode, config.data.mean, config.data.std)
-        self.order = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
+    def __init__(self, config: ResolvedConfig, source: Source, views: Views) -> None:
+        self.config, self.source, self.views = config, source, views
+        self.order = order_of(config, source)
+        self._smoothing = 0.0 if config.train.task == "regress" else config.augment.label_smoothing
 
-    def __call__(self, chunk: Chunk, out: NDArray[np.uint8]) -> Targets:
-        slots = np.array(chunk.rows)
-        mixes = draw_mixes(self.config, self.size, self.order.locate(chunk.step)[0], chunk.step, slots)
+    def __call__(self, chunk: Chunk, out: Arrays) -> Rendered:
+        with self.views.scope():
+            return self._render(chunk, out)
+
+    def _render(self, chunk: Chunk, out: Arrays) -> Rendered:
+        slots, epoch = np.array(chunk.rows), self.order.locate(chunk.step)[0]
+        mixes = draw_mixes(self.config, self.config.data.image_size, epoch, chunk.step, slots)
         partners = np.where([mix.lam < 1 for mix in mixes], self.order.partners(slots), slots)
         unreadable: list[str] = []
         # A partner outside the slice is rendered here too, exactly as its own rank renders it.
         upcoming = self._render_slots(chunk.step, np.union1d(slots, partners), unreadable)
-        rendered: dict[int, _Rendered] = {}
+        rendered: dict[int, _Sample] = {}
         targets, total = [], 0
-        for image, slot, partner_slot, mix in zip(out, chunk.rows, partners.tolist(), mixes, strict=True):
+        for image, slot, partner_slot, mix in zip(out["image"], chunk.rows, partners.tolist(), mixes, strict=True):
             rendered.pop(slot - 2, None)  # views are made as needed and dropped when used, to stay in the cache
             while slot not in rendered or partner_slot not in rendered:
                 rendered.update(next(upcoming))
             sample, partner = rendered[slot], rendered[partner_slot]
             mix = UNMIXED if partner.image == sample.image else mix
-            mix_into(image, sample.pixels, partner.pixels, mix)
-            targets.append((sample.label, partner.label, mix.lam))
+            _mix(image, sample.pixels, partner.pixels, mix)
+            targets.append((sample.target, partner.target, mix.lam))
             total += self._hash(slot, image, *targets[-1])
-        labels, partner_labels, lam = zip(*targets, strict=True)
-        return Targets(np.array(labels), np.array(partner_labels), np.array(lam, np.float32), total, unreadable)
+        out["label"][:], out["partner_label"][:], out["lam"][:] = zip(*targets, strict=True)
+        return Rendered(total, unreadable)
 
-    def _hash(self, slot: int, image: NDArray[np.uint8], label: int, partner_label: int, lam: float) -> int:
+    def _hash(self, slot: int, image: NDArray[Any], target: Target, partner_target: Target, lam: float) -> int:
         digest = xxhash.xxh3_64(image.data, seed=slot)
-        digest.update(_HASHED_TARGET.pack(label, partner_label, lam, self.config.augment.label_smoothing))
+        is_label = isinstance(target, int)
+        digest.update(
+            _HASHED_LABELS.pack(target, partner_target) if is_label else np.append(target, partner_target).data
+        )
+        digest.update(_HASHED_WEIGHTS.pack(lam, self._smoothing))
         return digest.intdigest()
 
-    def _render_slots(
-        self, step: int, slots: NDArray[np.int64], unreadable: list[str]
-    ) -> Iterator[dict[int, _Rendered]]:
+    def _render_slots(self, step: int, slots: NDArray[np.int64], unreadable: list[str]) -> Iterator[dict[int, _Sample]]:
         """The views of one image at a time, by slot, from one decode."""
-        views = draw_views(self.config.augment, self.size, self.config.seed, step, slots)
-        views_of: dict[int, dict[int, View]] = defaultdict(dict)
-        for index, slot, view in zip(self.order.indices(step, slots).tolist(), slots.tolist(), views, strict=True):
-            views_of[index][slot] = view
-        for index, repeats in views_of.items():
-            try:
-                used, (pixels, boxes) = index, self._load(index, list(repeats.values()))
-            except OSError as error:
-                problem = f"Cannot read {self.source.name(index)}: {cause_of(error)}."
-                used, (pixels, boxes) = self._load_stand_in(index, list(repeats.values()), problem)
-                unreadable.append(f"{problem} {self.source.name(used)} stands in for it.")
-            label = self.source.label(used)
-            yield {
-                slot: _Rendered(used, label, self._augment(pixels, box, view))
-                for (slot, view), box in zip(repeats.items(), boxes, strict=True)
-            }
+        indices, draws = self.order.indices(step, slots).tolist(), self.views.draw(step, slots)
+        draws_of: dict[int, dict[int, Any]] = defaultdict(dict)
+        for index, slot, draw in zip(indices, slots.tolist(), draws, strict=True):
+            draws_of[index][slot] = draw
+        for index, by_slot in draws_of.items():
+            repeats = list(by_slot.values())
+            load = partial(self._load, draws=repeats)
+            used, loaded = load_or_stand_in(self.source, index, load, self.config.seed, unreadable)
+            target, views = self.source.target(used), self.views.make(loaded, repeats)
+            yield {slot: _Sample(used, target, view) for slot, view in zip(by_slot, views, strict=True)}
 
-    def _load(self, index: int, views: list[View]) -> tuple[Pixels, list[Box]]:
-        """An image, decoded at least as far down as its crops reach, and those crops."""
-        stored, ratio = self.source.read(index), self.config.augment.crop_ratio
-        if isinstance(stored, bytes) and (header := jpeg.read_header(stored, self.config.data)):
-            boxes = [crop_box(view, header.height, header.width, ratio) for view in views]
-            pixels = jpeg.decode_top(stored, header, max(box.top + box.height for box in boxes))
-            if pixels is not None:
-                return pixels, boxes
-        pixels = decode_pixels(stored, self.config.data)
-        return pixels, [crop_box(view, pixels.shape[0], pixels.shape[1], ratio) for view in views]
+    def _load(self, index: int, draws: list[Any]) -> Any:
+        return self.views.load(self.source.read(index), draws)
 
-    def _load_stand_in(self, index: int, views: list[View], problem: str) -> tuple[int, tuple[Pixels, list[Box]]]:
-        others = stand_ins(self.config.seed, index, len(self.source), STAND_IN_TRIES)
-        for other in others:
-            try:
-                return other, self._load(other, views)
-            except OSError:
-                continue
-        raise UserError(f"{problem} Nor can any of the {len(others)} images tried in its place. Run `xbench doctor`.")
 
-    def _augment(self, pixels: Pixels, box: Box, view: View) -> Pixels:
-        pixels = render(pixels, box, view, self.size, self.fill)
-        for erasure in view.erasures:
-            erase(pixels, erasure, self.config.augment.erase_mode, self.noise)
-        return pixels
+def _mix(out: NDArray[Any], image: NDArray[Any], partner: NDArray[Any], mix: Mix) -> None:
+    if not out.dtype == image.dtype == partner.dtype:
+        raise UserError("the transform returns uint8 pixels for some images and floats for others; make it return one")
+    if out.dtype == np.uint8:
+        mix_into(out, image, partner, mix)
+    elif mix.box:
+        top, left, height, width = mix.box
+        box = np.s_[:, top : top + height, left : left + width]
+        out[:], out[box] = image, partner[box]
+    else:
+        out[:] = image * np.float32(mix.lam) + partner * np.float32(1 - mix.lam)

@@ -1,9 +1,8 @@
 """A loader worker's side: answer chunks until the parent closes the sockets or dies.
 
-A lane is a socket for chunks and targets, and a nameless shared file for pixels, which goes when its users do.
+A lane is a socket for messages, and a nameless shared file for the arrays, which goes when its users do.
 """
 
-import math
 import mmap
 import os
 import pickle
@@ -18,10 +17,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from xbench.data.workloads import Chunk, Renderer, Targets, Workload
+from xbench.data.arrays import Arrays, Declaration, laid_out
+from xbench.data.workloads import Chunk, Rendered, Renderer, Workload
 from xbench.errors import RunError, XbenchError
 
 #: The trainer answers these with a checkpoint, for which it needs its batches.
@@ -37,8 +34,8 @@ class Lane:
         self.socket.setblocking(True)  # whatever default timeout the program has set
         self._memory = mmap.mmap(file_descriptor, 0)
 
-    def pixels(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-        return np.frombuffer(self._memory, np.uint8, math.prod(shape)).reshape(shape)
+    def arrays(self, declaration: Declaration, chunk: Chunk) -> Arrays:
+        return laid_out(self._memory, declaration, len(chunk.rows))
 
     def send(self, message: Any) -> None:
         content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -64,7 +61,7 @@ def main(parent: int, descriptors: Sequence[tuple[int, int]], workload: Workload
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     lanes = [Lane(*pair) for pair in descriptors]
     with suppress(ConnectionError):
-        _serve(lanes, (workload or lanes[0].receive()).start())
+        _serve(lanes, workload or lanes[0].receive())
 
 
 def _exit_with(parent: int) -> None:
@@ -74,18 +71,18 @@ def _exit_with(parent: int) -> None:
     os._exit(0)
 
 
-def _serve(lanes: Sequence[Lane], render: Renderer) -> None:
-    selector = selectors.DefaultSelector()
+def _serve(lanes: Sequence[Lane], workload: Workload) -> None:
+    render, selector = workload.start(), selectors.DefaultSelector()
     for lane in lanes:
         selector.register(lane.socket, selectors.EVENT_READ, lane)
     while True:
         for ready, _ in selector.select():
             lane = ready.data
-            chunk, shape = lane.receive()
-            lane.send(_attempt(render, chunk, lane.pixels(shape)))
+            chunk = lane.receive()
+            lane.send(_attempt(render, chunk, lane.arrays(workload.declaration, chunk)))
 
 
-def _attempt(render: Renderer, chunk: Chunk, out: NDArray[np.uint8]) -> Targets | XbenchError:
+def _attempt(render: Renderer, chunk: Chunk, out: Arrays) -> Rendered | XbenchError:
     try:
         return render(chunk, out)
     except XbenchError as error:

@@ -13,7 +13,7 @@ from xbench.config.preprocessing import published_config
 from xbench.config.schema import Config
 from xbench.errors import UserError
 from xbench.model.initialise import keyed_initialisation
-from xbench.model.weights import load_weights, read_weights
+from xbench.model.weights import Weights, load_weights, read_weights
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,17 @@ def build_model(config: Config, classes: Sequence[str] | None, *, load: bool = T
         if settings.sincos_positions:
             _fix_positions(module)
         if weights:
-            other_classes = bool(weights.classes and classes) and list(weights.classes or ()) != list(classes or ())
-            notes.extend(load_weights(module, weights, new_head=other_classes))
+            notes.extend(start_from(module, weights, classes))
         return module
 
     built = build_keyed(create, config.seed)
     return Built(built.module, built.notes + notes)
+
+
+def start_from(module: nn.Module, weights: Weights, classes: Sequence[str] | None) -> list[str]:
+    """Load the weights to train on `classes`. Returns notes on what that took."""
+    other_classes = bool(weights.classes and classes) and list(weights.classes or ()) != list(classes or ())
+    return load_weights(module, weights, new_head=other_classes)
 
 
 def _fix_positions(module: Any) -> None:

@@ -2,7 +2,8 @@
 
 import pickle
 import random
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +14,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xbench.errors import UserError
 from xbench.model.batchnorm import GroupedBatchNorm, can_group
 from xbench.model.masks import KeyedDrop, KeyedFunctionalDropout, Samples
 from xbench.model.python_state import PythonState
 
-_PROBE_ROWS = 3  # divides few other dimensions, which tells samples from what only looks like them
+PROBE_ROWS = 3  # divides few other dimensions, which tells samples from what only looks like them
 
 
 @dataclass(frozen=True)
@@ -27,24 +27,25 @@ class KeyedModel:
     samples: Samples
     functional: AbstractContextManager  # enclose the forward pass in it
     batch_norms: list[GroupedBatchNorm]
-    unused: list[str]  # parameters that the output does not depend on
-    outputs: int
-    notes: list[str]
+    notes: list[str]  # each says what makes it depend on the layout
     varies: str | None = None  # why two forward passes may differ, whatever their inputs
 
 
-def key_model(module: nn.Module, image_size: int, *, traced: bool = False, watch_python: bool = False) -> KeyedModel:
+def key_model(
+    module: nn.Module, forward: Callable[[], Any], *, traced: bool = False, watch_python: bool = False
+) -> tuple[KeyedModel, Any]:
     """Change `module`, which is on the CPU, in place. Its state dict stays as it was.
 
+    `forward` runs it on PROBE_ROWS samples, and what that gave is returned too.
     Every backend makes this one trial pass, so `watch_python` costs a model that counts its calls no further one.
     """
     samples = Samples(counting=True)
     _swap(module, samples, traced, {})
     functional = KeyedFunctionalDropout(samples)
-    samples.begin(torch.zeros(_PROBE_ROWS, 1, dtype=torch.int32), None)
+    samples.begin(torch.zeros(PROBE_ROWS, 1, dtype=torch.int32), None)
     module.train()
     before = PythonState.of(module) if watch_python else None
-    outputs, draws = _probe(module, functional, image_size)
+    output, draws = _probe(module, functional, forward)
     samples.assign_columns()
 
     notes = []
@@ -58,13 +59,11 @@ def key_model(module: nn.Module, image_size: int, *, traced: bool = False, watch
     batch_norms = [m for m in module.modules() if isinstance(m, GroupedBatchNorm) and m.statistics is not None]
     for layer in batch_norms:
         layer.statistics = None
-    reached = _leaves(outputs)
-    unused = [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in reached]
     context = functional if functional.site.calls else nullcontext()
     varies = "the model draws random numbers that xbench does not key" if draws else None
     if before and not varies:
         varies = before.describe_change(PythonState.of(module))
-    return KeyedModel(module, samples, context, batch_norms, unused, outputs[0].shape[1], notes, varies)
+    return KeyedModel(module, samples, context, batch_norms, notes, varies), output
 
 
 def _swap(parent: nn.Module, samples: Samples, traced: bool, done: dict[nn.Module, nn.Module]) -> None:
@@ -105,29 +104,32 @@ def _host_random_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def _probe(module: nn.Module, functional: AbstractContextManager, size: int) -> tuple[list[Tensor], set[str]]:
-    """One training forward pass, leaving no trace: its outputs, and the random operations in it."""
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+@contextmanager
+def watching_draws() -> Iterator[set[str]]:
+    """Afterwards, the yielded set names the sources of randomness that the code inside used."""
     watch, before = _RandomOperations(), _host_random_state()
-    try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad(), functional, watch:
-            result = module(torch.zeros(_PROBE_ROWS, 3, size, size))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise UserError(f"the model fails on images of data.image_size={size}: {error}") from error
+    with torch.random.fork_rng(devices=[]), watch:
+        yield watch.seen
+    if _host_random_state() != before:
+        watch.seen.add("Python's or NumPy's generator")
+
+
+def _probe(module: nn.Module, functional: AbstractContextManager, forward: Callable[[], Any]) -> tuple[Any, set[str]]:
+    """One training forward pass, leaving no trace: its output, and the random operations in it."""
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    with torch.enable_grad(), functional, watching_draws() as draws:
+        output = forward()
     for buffer, saved in buffers:
         buffer.copy_(saved)
-    outputs = list(result) if isinstance(result, tuple | list) else [result]
-    if not all(isinstance(output, Tensor) and output.ndim == 2 for output in outputs):
-        raise UserError("the model must return logits shaped (samples, classes); check model.name and model.args")
-    return outputs, watch.seen | ({"Python's or NumPy's generator"} if _host_random_state() != before else set())
+    return output, draws
 
 
-def _leaves(outputs: list[Tensor]) -> set[int]:
-    """The ids of the parameters that a backward pass from `outputs` would reach."""
-    seen, waiting = set(), [output.grad_fn for output in outputs]
+def trainable_leaves(results: list[Tensor]) -> set[Tensor]:
+    """The tensors that a backward pass from `results` would give a gradient."""
+    seen, waiting = set(), [result.grad_fn for result in results]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
             waiting.extend(child for child, _ in node.next_functions)
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return {node.variable for node in seen if hasattr(node, "variable")}

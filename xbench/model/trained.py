@@ -18,7 +18,7 @@ from xbench.model.weights import fitted, head_names, load_weights, read_weights
 class Trained:
     module: nn.Module
     config: Config
-    outputs: int
+    outputs: int  # 0 for a script's own module, of which only running it tells
     classes: list[str] | None  # None where neither the file nor timm names them
     step: int | None
     epoch: int | None
@@ -62,6 +62,16 @@ def load_trained(config: Config) -> Trained:
     named = weights.classes if weights else published_config(settings.name).get("label_names")
     classes = list(named) if isinstance(named, list) else _imagenet_classes(outputs)
     return Trained(module, config, outputs, classes, *((weights.step, weights.epoch) if weights else (None, None)))
+
+
+def load_into(module: nn.Module, config: Config) -> Trained:
+    """A script's own module in evaluation mode, with the weights of `model.checkpoint` if that is set."""
+    module.eval().requires_grad_(False)
+    if not config.model.checkpoint:
+        return Trained(module, config, 0, None, None, None)
+    weights = read_weights(config.model.checkpoint, config.model.checkpoint_ema)
+    load_weights(module, weights, whole=True)
+    return Trained(module, config, 0, weights.classes, weights.step, weights.epoch)
 
 
 def load_teacher(config: Config) -> Trained:

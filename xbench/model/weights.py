@@ -93,7 +93,9 @@ def _state_dict(content: Any, ema: bool) -> dict[str, Tensor]:
 
 
 def head_names(module: Any) -> list[str]:
-    """The state-dict names of the classifier, or of both for a distilled model."""
+    """The state-dict names of the classifier, or of both for a distilled model. Only timm's models name theirs."""
+    if not hasattr(module, "get_classifier"):
+        return []
     heads = module.get_classifier()
     parts = {id(p) for head in (heads if isinstance(heads, tuple) else [heads]) for p in head.parameters()}
     return [name for name, parameter in module.named_parameters() if id(parameter) in parts]
@@ -118,17 +120,17 @@ def fitted(module: nn.Module, weights: Weights) -> tuple[dict[str, Tensor], list
     return tensors, notes
 
 
-def load_weights(module: nn.Module, weights: Weights, *, new_head: bool = False) -> list[str]:
-    """Load everything but a head that is for other classes. Any other misfit is an error."""
+def load_weights(module: nn.Module, weights: Weights, *, new_head: bool = False, whole: bool = False) -> list[str]:
+    """Load everything but a head that is for other classes. Any other misfit is an error, and with `whole` that too."""
     tensors, notes = fitted(module, weights)
-    wanted, head = module.state_dict(), set(head_names(module))
+    wanted, head = module.state_dict(), set(() if whole else head_names(module))
     misfits = _misfits(tensors, wanted)
     if wrong := sorted((misfits - head) | (tensors.keys() - wanted.keys() - head)):
         raise UserError(
             f"{weights.path} does not fit the model: {len(wrong)} tensors are missing, extra or of another shape, "
-            f"such as {', '.join(wrong[:3])}. Check model.name and model.args"
+            f"such as {', '.join(wrong[:3])}. Check model.name and model.args, or your own model's layers"
         )
-    if new_head or misfits:
+    if head and (new_head or misfits):
         notes.append(f"the head of {weights.path.name} is for other classes, so a new one is trained")
         tensors = {name: tensor for name, tensor in tensors.items() if name not in head}
     module.load_state_dict(tensors, strict=False)

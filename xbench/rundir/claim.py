@@ -4,11 +4,10 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -18,8 +17,9 @@ from xbench.errors import UserError
 from xbench.files import PARTIAL_SUFFIX
 from xbench.rundir import run
 from xbench.rundir.checkpoints import Checkpoint, latest_checkpoint
-from xbench.rundir.identity import differences, identity, recipe_hash
+from xbench.rundir.identity import describe_parts, differences, identity, recipe_hash
 from xbench.rundir.lock import LOCK, locked
+from xbench.rundir.manifest import DataRecord, Manifest, PartRecord
 from xbench.rundir.tensors import select_prefix
 
 _OURS = (run.CONFIG, run.STEPS, run.EVALS, run.TIMING, run.WEIGHTS, run.EMA_WEIGHTS, run.CHECKPOINTS)
@@ -28,18 +28,25 @@ _OURS = (run.CONFIG, run.STEPS, run.EVALS, run.TIMING, run.WEIGHTS, run.EMA_WEIG
 @dataclass(frozen=True)
 class Claim:
     dir: Path
-    manifest: dict[str, Any] | None = None  # None: a new run
+    manifest: Manifest | None = None  # None: a new run
     checkpoint: Checkpoint | None = None
 
     @property
     def finished(self) -> bool:
         return self.manifest is not None and self.manifest["status"] == "finished"
 
+    @property
+    def has_trained(self) -> bool:
+        return self.finished or self.checkpoint is not None
 
-def claim(config: Config, data: dict[str, Any], held: ExitStack, warn: Callable[[str], None]) -> Claim:
-    """Lock the run's directory until `held` closes, and load what there is to resume from."""
+
+def claim(config: Config, data: DataRecord, model: str, held: ExitStack, warn: Callable[[str], None]) -> Claim:
+    """Lock the run's directory until `held` closes, and load what there is to resume from.
+
+    Without `run.dir`, a new folder is named after the `model`.
+    """
     try:
-        folder = Path(config.run.dir).expanduser() if config.run.dir else _new_folder(config)
+        folder = Path(config.run.dir).expanduser() if config.run.dir else _new_folder(config, model)
         if (unlocked := _inspect(folder, config, data)).finished:
             return unlocked
         folder.mkdir(parents=True, exist_ok=True)
@@ -61,26 +68,35 @@ def claim(config: Config, data: dict[str, Any], held: ExitStack, warn: Callable[
     return Claim(folder, claimed.manifest, checkpoint)
 
 
-def own_model_name(own: nn.Module | None) -> str | None:
-    return None if own is None else type(own).__qualname__
-
-
-def check_same_model(found: Claim, own: nn.Module | None) -> None:
-    """The recipe does not describe a user's own model, so its class and shapes stand for it."""
-    if not (found.manifest and (found.finished or found.checkpoint)):
+def check_same_model(claimed: Claim, own: nn.Module | None) -> None:
+    """Whatever else a script changes, the stored weights must fit its model."""
+    if not (claimed.manifest and claimed.has_trained):
         return
-    old: dict[str, Any] = {"the model": found.manifest["own_model"] or "model.name"}
-    new: dict[str, Any] = {"the model": own_model_name(own) or "model.name"}
-    if own is not None and old == new and (found.checkpoint or (found.dir / run.WEIGHTS).exists()):
-        weights = (
-            select_prefix("model/", found.checkpoint.tensors) if found.checkpoint else run.Run.open(found.dir).weights()
-        )
-        old, new = ({name: list(t.shape) for name, t in state.items()} for state in (weights, own.state_dict()))
+    old = {"the model": claimed.manifest["own_model"] or "model.name"}
+    new = {"the model": "model.name" if own is None else type(own).__qualname__}
+    if own is not None and old == new and (claimed.checkpoint or (claimed.dir / run.WEIGHTS).exists()):
+        saved = claimed.checkpoint
+        weights = select_prefix("model/", saved.tensors) if saved else run.Run.open(claimed.dir).weights()
+        old, new = ({name: str(list(t.shape)) for name, t in state.items()} for state in (weights, own.state_dict()))
     if changes := differences(old, new):
-        raise UserError(f"{found.dir} holds a run of another model:{changes}\nUndo that, or choose a new run.dir")
+        raise UserError(f"{claimed.dir} holds a run of another model:{changes}\nUndo that, or choose a new run.dir")
 
 
-def _inspect(folder: Path, config: Config, data: dict[str, Any]) -> Claim:
+def changed_parts(claimed: Claim, parts: Mapping[str, PartRecord]) -> str:
+    """A line for each of the script's parts that is not the one that the run last trained with."""
+    if not (claimed.manifest and claimed.has_trained):
+        return ""
+    legs = claimed.manifest["legs"]
+    before = next((leg for leg in reversed(legs) if leg["end_step"] > leg["start_step"]), legs[-1])["parts"]
+    unknown = {part: record for part, record in before.items() if record["fingerprint"] is None}
+    return "".join(
+        f"\n  the {part}: {history.replace(' then ', ' -> ')}"
+        for part, history in describe_parts(before, {**parts, **unknown}).items()
+        if " then " in history
+    )
+
+
+def _inspect(folder: Path, config: Config, data: DataRecord) -> Claim:
     if not is_run(folder):
         if taken := [name for name in _OURS if (folder / name).exists()]:
             raise UserError(f"run.dir={folder} is not a run, and its {taken[0]} would be overwritten; choose another")
@@ -88,7 +104,7 @@ def _inspect(folder: Path, config: Config, data: dict[str, Any]) -> Claim:
     old = run.Run.open(folder)
     if not (folder / run.CONFIG).exists() and not old.steps:
         return Claim(folder)  # killed between writing its first two files
-    if changes := differences(identity(old.config, old.manifest["data"]), identity(config, data)):
+    if changes := differences(identity(old.config, old.manifest["data"], {}), identity(config, data, {})):
         raise UserError(
             f"{folder} holds a run with another recipe or data set:{changes}\n"
             f"Undo that to resume it. To start a new run from its weights, choose a new run.dir "
@@ -97,11 +113,10 @@ def _inspect(folder: Path, config: Config, data: dict[str, Any]) -> Claim:
     return Claim(folder, old.manifest)
 
 
-def _new_folder(config: Config) -> Path:
-    model = re.sub(r"[^\w.-]+", "_", config.model.name)[-60:]
+def _new_folder(config: Config, model: str) -> Path:
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-        return Path("runs", f"{model}-{recipe_hash(config)}")  # a restart must find the same one
-    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{model}"
+        return Path("runs", f"{_safe(config.model.name)}-{recipe_hash(config)}")  # a restart must find the same one
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{_safe(model)}"
     for attempt in itertools.count(1):
         folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
         with suppress(FileExistsError):
@@ -110,6 +125,10 @@ def _new_folder(config: Config) -> Path:
         if not folder.exists():
             raise NotADirectoryError(f"{folder.parent} is not a folder")
     raise AssertionError
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name)[-60:]
 
 
 def _remove_if_unused(folder: Path) -> None:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from xbench.config import Config, load_config
 from xbench.config.stored import CONFIG, MANIFEST, is_run, read_manifest
 from xbench.errors import UserError
+from xbench.metrics import Metric
+from xbench.rundir.manifest import FORMAT_VERSION, Leg, Manifest, migrated
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-FORMAT_VERSION = 1
 
 STEPS = "steps.jsonl"
 EVALS = "evals.jsonl"
@@ -43,7 +43,7 @@ class Run:
     """A run directory as it was when each part was first read. docs/runs.md describes the files."""
 
     dir: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
 
     @classmethod
     def open(cls, path: str | Path) -> "Run":
@@ -53,7 +53,10 @@ class Run:
         manifest = read_manifest(folder)
         if (version := manifest["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}, above this xbench's {FORMAT_VERSION}; upgrade it")
-        return cls(folder, manifest)
+        try:
+            return cls(folder, migrated(manifest))
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{folder / MANIFEST} is not a readable xbench manifest: {error!r}") from error
 
     @cached_property
     def config(self) -> Config:
@@ -77,7 +80,7 @@ class Run:
         return read_tensors(self.dir / WEIGHTS)[0]
 
     @property
-    def legs(self) -> list[dict[str, Any]]:
+    def legs(self) -> list[Leg]:
         """One entry for each time the run was started, with its hardware and software."""
         return self.manifest["legs"]
 
@@ -89,6 +92,16 @@ class Run:
     @property
     def classes(self) -> list[str]:
         return self.manifest["data"]["classes"]
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """What its evaluations report: the task's main metric first, and the loss among them."""
+        return [Metric(**fields) for fields in self.manifest["metrics"]]
+
+    @property
+    def stopped_by(self) -> str | None:
+        """The observer that ended the run early, if one did."""
+        return self.legs[-1].get("stopped_by") if self.status == "stopped" else None
 
     @property
     def seconds(self) -> float:

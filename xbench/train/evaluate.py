@@ -3,90 +3,139 @@
 import csv
 import io
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from xbench.config import resolve
-from xbench.config.schema import Config
-from xbench.data import Source, open_split, split_classes
-from xbench.device import open_backend
+from xbench.config.schema import Config, ResolvedConfig
+from xbench.data import Source
+from xbench.data.sources.dataset import numbered
+from xbench.data.sources.items import ItemSource
 from xbench.errors import UserError
 from xbench.files import write_atomically
-from xbench.model.trained import Trained, load_trained
-from xbench.train.evaluator import Evaluator, Scores
+from xbench.metrics import Metric
+from xbench.model.trained import Trained, load_into, load_trained
+from xbench.tasks import BUILT_IN_TASKS, BuiltInTask, Task
+from xbench.train.feed import Feed
+from xbench.train.parts import OwnModel, Parts
+from xbench.train.prepare import check_outputs, feed_for_own_task, try_blank_evaluation, with_loss
+from xbench.train.scores import Scores
+from xbench.train.splits import open_dataset, open_root
+from xbench.train.trainer import Trainer
+from xbench.train.trial import logit_heads
 
 _DEFAULT_BATCH = 64
 
 
 @dataclass(frozen=True)
-class Assessment:
-    line: dict[str, Any]  # the fields of an evals.jsonl line
+class Evaluation:
+    """What `evaluate` found.
+
+    Attributes:
+        line: The fields of a line of evals.jsonl.
+        scores: The values for each image.
+        where: The devices and the precision.
+        is_main: Whether this process is rank 0.
+    """
+
+    line: dict[str, Any]
     scores: Scores
     where: str
     is_main: bool
+    metrics: list[Metric]
 
 
-def assess(config: Config, *, per_class: Path | None = None, predictions: Path | None = None) -> Assessment:
-    """Evaluate `model.checkpoint` or `model.pretrained` on the evaluation split of `data.root`."""
-    config = resolve(config)
-    for path in filter(None, (per_class, predictions)):
+def evaluate(
+    config: Config,
+    *,
+    model: OwnModel | None = None,
+    val_set: Any = None,
+    task: Task | None = None,
+    per_class: Path | None = None,
+    predictions: Path | None = None,
+) -> Evaluation:
+    """Evaluate the weights of `model.checkpoint` or `model.pretrained`.
+
+    Args:
+        model: Your own, as in `fit`. Without `model.checkpoint`, a module is evaluated with the weights it has.
+        val_set: Replaces the evaluation split of `data.root`.
+        task: Your own, as in `fit`.
+        per_class: A CSV file to write each class's metrics to.
+        predictions: A CSV file to write each image's prediction to.
+    """
+    for path in map(Path, filter(None, (per_class, predictions))):
         if path.is_dir() or not path.parent.is_dir():
             raise UserError(f"cannot write {path}: give a file name in a folder that exists")
-    with open_backend(config) as backend:
-        for warning in backend.hardware.warnings if backend.world.is_main else ():
-            print(f"warning: {warning}", file=sys.stderr)
-        found = split_classes(config.data, "val")
-        trained = load_trained(config)
-        source = _open(config, trained, found)
-        rows = (config.train.micro_batch or _DEFAULT_BATCH) * backend.hardware.devices // backend.world.size
-        evaluator = Evaluator(config, source, rows, backend, replay=backend.tracer is not None)
+        if task is not None:
+            raise UserError("per_class and predictions are for the built-in tasks; read yours from the result's scores")
+    with Trainer.open(config, Parts(model, val_set=val_set, task=task), needed=("model", "data", "task")) as trainer:
+        backend, hardware = trainer.backend, trainer.backend.hardware
+        _warn(hardware.warnings, backend.world.is_main)
+        trained, source = _model_and_data(trainer)
+        task, feed = _task_and_feed(trainer, trained, source)
+        rows = (config.train.micro_batch or _DEFAULT_BATCH) * hardware.devices // backend.world.size
+        evaluator = trainer.evaluator_of(source, task, feed, rows=rows, replay=backend.tracer is not None)
         (scores,) = evaluator([backend.place(trained.module)])
-    hardware, is_main = backend.hardware, backend.world.is_main
-    if is_main:
-        for message in evaluator.unreadable:
-            print(f"warning: {message}", file=sys.stderr)
+    _warn(evaluator.unreadable, backend.world.is_main)
+    if backend.world.is_main and isinstance(task, BuiltInTask):
         if per_class:
-            _write_csv(per_class, _class_rows(scores, source.classes))
+            _write_csv(Path(per_class), task.class_table(scores.scored.scores, source.classes))
         if predictions:
-            _write_csv(predictions, _image_rows(scores, source))
+            names = ["image", *map(source.name, np.flatnonzero(scores.readable).tolist())]
+            table = task.image_table(scores.scored.scores, source.classes)
+            _write_csv(Path(predictions), ((name, *row) for name, row in zip(names, table, strict=True)))
     where = f"{hardware.devices} x {hardware.name}, {hardware.precision} {hardware.precision_note}".strip()
-    return Assessment({"step": trained.step, "epoch": trained.epoch, **scores.summary()}, scores, where, is_main)
+    line = {"step": trained.step, "epoch": trained.epoch, **scores.summary()}
+    return Evaluation(line, scores, where, backend.world.is_main, with_loss(task.metrics))
 
 
-def _open(config: Config, trained: Trained, found: Sequence[str]) -> Source:
-    if not config.data.class_map:
-        return open_split(config.data, "val", trained.classes_for(found))
-    source = open_split(config.data, "val")
-    if len(source.classes) > trained.outputs:
-        raise UserError(f"data.class_map has {len(source.classes)} classes, and the model {trained.outputs} outputs")
-    return source
+assess = evaluate  # its released name
 
 
-def _class_rows(scores: Scores, classes: Sequence[str]) -> Iterator[tuple]:
-    yield "class", "label", "count", "top1", "top5"
-    for label in np.unique(scores.labels[scores.labels >= 0]):
-        ranks = scores.ranks[scores.labels == label]
-        yield classes[label], label, len(ranks), *(round(100 * (ranks < k).mean(), 4) for k in (1, 5))
+def _warn(messages: Sequence[str], is_main: bool) -> None:
+    for message in messages if is_main else ():
+        print(f"warning: {message}", file=sys.stderr)
 
 
-def _image_rows(scores: Scores, source: Source) -> Iterator[tuple]:
-    yield "image", "class", "prediction", "predicted_label", "confidence", "correct"
-    names = dict(enumerate(source.classes))
-    for index in np.flatnonzero(scores.labels >= 0):
-        label, predicted = int(scores.labels[index]), int(scores.predictions[index])
-        confidence = round(scores.confidences[index], 6)
-        yield (
-            source.name(int(index)),
-            names[label],
-            names.get(predicted, ""),
-            predicted,
-            confidence,
-            int(label == predicted),
-        )
+def _model_and_data(trainer: Trainer) -> tuple[Trained, Source]:
+    """The data comes first, since a wrong path should not wait for a download."""
+    config, parts = trainer.config, trainer.parts
+    if parts.val_set is None:
+        source = open_root(config, parts.task, "val")
+    else:
+        source = open_dataset(config, parts.task, parts.val_set, None)
+    if trainer.own_model is None:
+        trained = load_trained(config)
+    elif config.model.checkpoint or isinstance(parts.model, nn.Module):
+        trained = load_into(trainer.own_model.module, config)
+    else:
+        raise UserError("the model function gives new weights; set model.checkpoint, or pass the trained module")
+    if isinstance(source, ItemSource) or (parts.val_set is None and config.data.class_map):
+        return trained, source
+    has_names = trained.classes is not None and trained.classes != numbered(len(trained.classes))
+    if (parts.val_set is None and parts.model is None) or (has_names and source.named):
+        source.use_classes(trained.classes_for(source.classes))
+    elif trained.classes and not source.named:
+        source.use_classes(trained.classes)
+    return trained, source
+
+
+def _task_and_feed(trainer: Trainer, trained: Trained, source: Source) -> tuple[Task, Feed]:
+    config = trainer.config
+    if trainer.parts.task is not None:
+        return trainer.parts.task, feed_for_own_task(config, source)
+    outputs = trained.outputs or _count_outputs(config, trained.module)
+    check_outputs(config, outputs, len(source.classes))
+    unweighted = replace(config.train, class_weights=None, pos_weight=None)
+    return BUILT_IN_TASKS[config.train.task](unweighted, outputs), Feed(config, None, outputs)
+
+
+def _count_outputs(config: ResolvedConfig, module: nn.Module) -> int:
+    return logit_heads(try_blank_evaluation(config, module), distilling=False)[0].shape[1]
 
 
 def _write_csv(path: Path, rows: Iterable[tuple]) -> None:

@@ -1,73 +1,42 @@
 """Evaluation in which every image counts exactly once, whatever the layout."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from xbench.config.batching import share
 from xbench.config.schema import Config
-from xbench.data import EvalLoader, Source
+from xbench.data import EvalBatch, EvalLoader, Source
 from xbench.device import Backend
-from xbench.device.tracing import NotReplayable
+from xbench.device.tracing import NotReplayable, Tensors
 from xbench.errors import UserError
-from xbench.train.forward import Forward, eval_mode
-from xbench.train.objective import Normalise
-from xbench.train.stepper import pad_rows
-
-_Logits = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Scores:
-    """One entry for each image of the split, in its order. An unreadable image has label -1."""
-
-    labels: NDArray[np.int64]
-    predictions: NDArray[np.int64]
-    confidences: NDArray[np.float64]
-    ranks: NDArray[np.int64]  # how many classes come before the true one
-    losses: NDArray[np.float64]
-
-    def summary(self) -> dict[str, float]:
-        read = self.labels >= 0
-        count = int(read.sum())
-        if not count:
-            raise UserError("none of the evaluation images can be read; `xbench doctor` lists the causes")
-        top1, top5 = (100 * int((self.ranks[read] < k).sum()) / count for k in (1, 5))
-        return {"top1": top1, "top5": top5, "loss": math.fsum(self.losses[read]) / count, "count": count}
-
-
-def describe_scores(line: dict[str, Any]) -> str:
-    text = f"top-1 {line['top1']:.2f}  top-5 {line['top5']:.2f}  loss {line['loss']:.4f}  on {line['count']:,} images"
-    return text + (f"  (EMA top-1 {line['ema_top1']:.2f})" if "ema_top1" in line else "")
-
-
-def _score(logits: Tensor, labels: Tensor) -> Tensor:
-    """On the host and in float64: devices break ties differently, and bf16 cannot count."""
-    log_p = logits.double().log_softmax(1)
-    true = log_p.gather(1, labels.clamp(min=0)[:, None])
-    earlier = torch.arange(log_p.shape[1]) < labels[:, None]
-    ranks = ((log_p > true) | ((log_p == true) & earlier)).sum(1)
-    ranks[true[:, 0].isnan()] = 2**31
-    best, predictions = log_p.max(1)
-    return torch.stack([labels, predictions, best.exp(), ranks, -true[:, 0]], 1)
+from xbench.model.modes import eval_mode
+from xbench.tasks import BuiltInTask, Task
+from xbench.train.feed import Feed, blank_arrays, padded
+from xbench.train.forward import Forward
+from xbench.train.objective import task_on
+from xbench.train.scores import Scored, Scores, joined, score_batch
 
 
 class Evaluator:
-    def __init__(self, config: Config, source: Source, rows: int, backend: Backend, *, replay: bool) -> None:
+    """The model runs on the devices, and its output is scored on the host: devices break ties differently."""
+
+    def __init__(
+        self, config: Config, source: Source, task: Task, feed: Feed, backend: Backend, *, rows: int, replay: bool
+    ) -> None:
         """`rows` is the most images that one process puts through the model at once."""
         world, local = backend.world, backend.hardware.devices // backend.world.size
         largest_share = math.ceil(len(source) / world.size)
         self._rows = math.ceil(min(rows, largest_share) / local) * local
         self._batches = math.ceil(largest_share / self._rows)
-        self._backend, self._normalise, self._replay = backend, Normalise(config.data, backend), replay
-        self._blank = torch.zeros(0, config.data.eval_size or 0, config.data.eval_size or 0, 3, dtype=torch.uint8)
+        self._task, self._feed, self._backend, self._replay = task, feed, backend, replay
         indices = share(len(source), world.size, world.rank)
         self._loader = EvalLoader(
             config, source, indices, self._rows, workers=backend.hardware.workers, pin_memory=backend.pin_memory
@@ -77,35 +46,61 @@ class Evaluator:
     def __call__(self, models: Sequence[nn.Module]) -> list[Scores]:
         """Score several models on one reading of the images. Each is left in the mode it was in."""
         with self._loader, eval_mode(*models):  # between evaluations, its workers would only hold memory
-            own, unreadable = self._own_share([self._forward(model) for model in models])
-        shares, messages = zip(*self._backend.world.gather((own.numpy(), unreadable)), strict=True)
+            local = self._local_share([self._forward(model) for model in models])
+        scored, readable, messages = zip(*self._backend.world.gather(local), strict=True)
         self.unreadable = [message for part in messages for message in part]
-        return [
-            Scores(labels.astype(np.int64), predictions.astype(np.int64), confidences, ranks.astype(np.int64), losses)
-            for labels, predictions, confidences, ranks, losses in np.concatenate(shares, 1).transpose(0, 2, 1)
-        ]
+        if not np.concatenate(readable).any():
+            raise UserError("none of the evaluation images can be read; `xbench doctor` lists the causes")
+        by_model = zip(*filter(None, scored), strict=True)
+        return [Scores(self._task, np.concatenate(readable), joined(parts)) for parts in by_model]
 
-    def _forward(self, model: nn.Module) -> _Logits:
+    def why_not_replayed(self, model: nn.Module) -> str | None:
+        with eval_mode(model):
+            try:
+                self._new_forward(model).replay(self._send(self._blank()))
+            except NotReplayable as reason:
+                return str(reason)
+        return None
+
+    def _new_forward(self, model: nn.Module) -> Forward:
+        backend = self._backend
+        return Forward(model, task_on(self._task, backend.device), self._feed.on(backend), backend)
+
+    def _forward(self, model: nn.Module) -> Forward:
         """Each evaluation traces afresh, since the model's Python may have changed since the last."""
-        forward = Forward(model, self._normalise, self._backend)
+        forward = self._new_forward(model)
         if self._replay:
             with suppress(NotReplayable):
-                return forward.replayed(self._send(self._blank))
+                forward.replay(self._send(self._blank()))
         return forward
 
-    def _own_share(self, forwards: Sequence[_Logits]) -> tuple[Tensor, list[str]]:
-        scores, unreadable = [], list[str]()
+    def _local_share(self, forwards: Sequence[Forward]) -> tuple[list[Scored], NDArray[np.bool_], list[str]]:
+        """For each model, the scores of this process's images; which of them could be read; and why others not."""
+        by_batch, readable, unreadable = [], [np.empty(0, bool)], list[str]()
         for batch in self._loader:
-            scores.append(torch.stack([_score(own, batch.labels) for own in self._logits(forwards, batch.images)]))
+            sent = self._send(batch.arrays)
+            outputs = [forward(sent, len(batch.indices)) for forward in forwards]
+            if batch.readable.any():
+                by_batch.append([self._score(output, batch) for output in outputs])
+            readable.append(batch.readable)
             unreadable += batch.unreadable
         if self._backend.hardware.static_shapes:  # all hosts run one program, even one that is out of images
-            for _ in range(self._batches - len(scores)):
-                self._logits(forwards, self._blank)
-        return torch.cat([torch.empty(len(forwards), 0, 5, dtype=torch.float64), *scores], 1), unreadable
+            for forward in list(forwards) * (self._batches - len(self._loader)):
+                forward(self._send(self._blank()), 0)
+        return [joined(parts) for parts in zip(*by_batch, strict=True)], np.concatenate(readable), unreadable
 
-    def _logits(self, forwards: Sequence[_Logits], images: Tensor) -> list[Tensor]:
-        sent = self._send(images)
-        return [self._backend.fetch_samples(forward(sent))[: len(images)] for forward in forwards]
+    def _score(self, output: Any, batch: EvalBatch) -> Scored:
+        arrays = batch.arrays
+        if isinstance(self._task, BuiltInTask):  # it never looks at the pixels, which would be normalised again
+            arrays = {"label": arrays["label"]}
+        if not batch.readable.all():
+            output, arrays = tree_map_only(Tensor, lambda t: t[torch.from_numpy(batch.readable)], (output, arrays))
+        return score_batch(self._task, output, self._feed(arrays))
 
-    def _send(self, images: Tensor) -> Tensor:
-        return self._backend.send(pad_rows(images, self._rows if self._backend.hardware.static_shapes else None))[0]
+    def _blank(self) -> Tensors:
+        return blank_arrays(self._loader.declaration, 1)
+
+    def _send(self, arrays: Tensors) -> Tensors:
+        rows = self._rows if self._backend.hardware.static_shapes else None
+        sent = self._backend.send(*(padded(array, rows, array[0]) for array in arrays.values()))
+        return dict(zip(arrays, sent, strict=True))

@@ -1,128 +1,203 @@
 """A whole run: start or resume it, train, and leave its directory in order."""
 
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from xbench.config import Config, override
-from xbench.data import TrainLoader
-from xbench.device import open_backend
+from xbench.config import Config
+from xbench.errors import UserError
+from xbench.metrics import describe_scores
+from xbench.model.recognise import as_timm_model
 from xbench.rundir import Run
-from xbench.rundir.claim import Claim, check_same_model, claim, own_model_name
-from xbench.rundir.writer import RunWriter
-from xbench.train.evaluator import Evaluator, describe_scores
+from xbench.rundir.claim import Claim, changed_parts, check_same_model, claim
+from xbench.rundir.manifest import Facts, TimmModel
+from xbench.rundir.run import EVALS, read_lines
+from xbench.rundir.writer import RunWriter, new_leg
+from xbench.tasks import Loss, Task
 from xbench.train.interrupt import stop_requests
-from xbench.train.journal import Journal
 from xbench.train.loop import Loop
-from xbench.train.prepare import (
-    OwnModel,
-    Splits,
-    check_ranks_agree,
-    checked,
-    make_step,
-    open_splits,
-    plan_run,
-    share_weights,
-)
-from xbench.train.progress import Display
-from xbench.train.schedule import Schedule
-from xbench.train.stepper import Stepper
+from xbench.train.observers import Observer, Start
+from xbench.train.observers.audience import Audience, checked_observers
+from xbench.train.observers.display import Display
+from xbench.train.observers.profiler import Profiler
+from xbench.train.observers.trackers import trackers
+from xbench.train.parts import OwnModel, Parts, name_of
+from xbench.train.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Result:
+    """How a call of `fit` ended.
+
+    Attributes:
+        status: `finished`, `stopped` (by `train.stop_at_step` or an observer) or `interrupted` (by a signal).
+        last_eval: The latest line of evals.jsonl.
+        signal: The number of a SIGTERM or Ctrl-C that came during training, even if the run was ending anyway; or 0.
+    """
+
     dir: Path
-    status: str  # finished, stopped (by train.stop_at_step) or interrupted
-    last_eval: dict[str, Any] | None  # a line of evals.jsonl
-    signal: int = 0  # that asked it to stop, even if the run was ending anyway
+    status: str
+    last_eval: dict[str, Any] | None
+    signal: int = 0
 
 
 def fit(
-    config: Config, *, model: OwnModel | None = None, train_set: Any = None, val_set: Any = None, quiet: bool = False
+    config: Config,
+    *,
+    model: OwnModel | None = None,
+    train_set: Any = None,
+    val_set: Any = None,
+    loss: Loss | None = None,
+    task: Task | None = None,
+    transform: Callable[..., Any] | None = None,
+    observers: Iterable[Observer] = (),
+    quiet: bool = False,
 ) -> Result:
     """Train `config`, or resume the run in its `run.dir`.
 
-    `model` replaces `model.*`. A function that builds a module gets keyed initial weights; a module
-    starts from the weights it has, and holds the trained ones afterwards. `train_set` and `val_set`
-    replace `data.root`: map-style data sets of (image, label).
+    Args:
+        model: Replaces the timm model. A function that builds a module gets keyed initial weights. A module starts
+            from the weights it has, and holds the trained ones afterwards.
+        train_set: With `val_set`, replaces `data.root`. Both are map-style data sets of (image, label), or of the
+            arrays that `task` declares.
+        loss: `loss(logits, targets)` gives one value a sample. The targets are the mixed, smoothed ones.
+        task: Replaces the loss and the metrics, and may declare what a batch holds.
+        transform: Augments one training sample, in place of the recipe's crop, flips, policy and erasing.
+            `transform(sample, rng)` is also handed a keyed NumPy generator.
+        observers: They see the logged values, and may ask to stop.
+        quiet: Print nothing.
     """
-    if model is not None and config.device.channels_last is None:
-        config = override(config, {"device.channels_last": False})  # it would break the common `x.view(len(x), -1)`
-    config = checked(config)
-    with open_backend(config) as backend, ExitStack() as held:
-        world, display = backend.world, Display(silent=quiet or not backend.world.is_main)
-        splits = open_splits(config, train_set, val_set)
-        check_ranks_agree(config, splits, backend)
-        found = world.from_main(lambda: claim(config, splits.describe(), held, display.say))
-        if found.finished:
-            own = None if model is None else plan_run(config, backend.hardware, splits.train, model)[1].module
-            world.from_main(lambda: check_same_model(found, own))
-            result = world.from_main(lambda: _already_finished(found.dir, display))
+    watching = checked_observers(observers)
+    with Trainer.open(config, Parts(model, train_set, val_set, loss, task, transform)) as trainer, ExitStack() as held:
+        world = trainer.backend.world
+        display = Display(silent=quiet or not world.is_main)
+        trainer.check_ranks_agree()
+        claimed = world.from_main(lambda: _claim(trainer, held, display))
+        if claimed.finished:
+            result = world.from_main(lambda: _already_finished(claimed.dir, display))
         else:
-            plan, keyed = plan_run(config, backend.hardware, splits.train, model, load=found.checkpoint is None)
-            own = None if model is None else keyed.module
-            world.from_main(lambda: check_same_model(found, own))
-            facts = {
-                "initial_weights_hash": share_weights(keyed.module, world),
-                "own_model": own_model_name(own),
-                "data": splits.describe(),
-            }
-            step = make_step(plan, keyed, splits, backend)
-            display.say(f"{step.plan}\n{'run':<10} {found.dir}")
-            result = _train_leg(step, splits, found, facts, display)
-        if isinstance(model, nn.Module):
-            model.load_state_dict(world.from_main(lambda: Run.open(found.dir).weights()))
+            own = trainer.own_model  # building replaces its dropout and BatchNorm layers
+            timm_model = as_timm_model(own.module, trainer.config) if own and world.is_main else None
+            trainer.build(load_weights=claimed.checkpoint is None)
+            display.say(f"{trainer.plan}\n{'run':<10} {claimed.dir}")
+            result = _train_leg(trainer, claimed, timm_model, display, watching)
+        if isinstance(model, nn.Module) and (weights := world.from_main(lambda: _trained_weights(claimed.dir))):
+            model.load_state_dict(weights)
         return result
 
 
+def _claim(trainer: Trainer, held: ExitStack, display: Display) -> Claim:
+    config, own = trainer.config, trainer.own_model
+    name = name_of(own.module) if own else config.model.name
+    claimed = claim(config, trainer.splits.describe(), name, held, display.say)
+    check_same_model(claimed, own.module if own else None)
+    changes = changed_parts(claimed, trainer.part_records)
+    if changes and not config.run.accept_changed_parts:
+        raise UserError(
+            f"{claimed.dir} holds a run whose script had other code or values:{changes}\n"
+            "Undo that, or choose a new run.dir. If the change is harmless, add run.accept_changed_parts=true"
+        )
+    if changes:
+        display.say(f"warning: the run was trained with other code or values:{changes}")
+    return claimed
+
+
 def _already_finished(folder: Path, display: Display) -> Result:
-    last = Run.open(folder).evals[-1:]
-    scores = "".join(f": {describe_scores(line)}" for line in last)
-    display.say(f"{folder} is already finished{scores}")
-    return Result(folder, "finished", last[0] if last else None)
+    run = Run.open(folder)
+    last = run.evals[-1] if run.evals else None
+    display.say(f"{folder} is already finished" + (f": {describe_scores(last, run.metrics)}" if last else ""))
+    return Result(folder, "finished", last)
 
 
-def _train_leg(step: Stepper, splits: Splits, found: Claim, facts: dict[str, Any], display: Display) -> Result:
-    plan, config, backend = step.plan, step.config, step.backend
-    assert plan.total_steps and plan.steps_per_epoch
-    start = found.checkpoint.step if found.checkpoint else 0
-    steps = range(start, max(start, min(plan.total_steps, config.train.stop_at_step or plan.total_steps)))
-    if found.checkpoint:
-        _announce_resume(found, plan.hardware.precision, display)
+def _train_leg(
+    trainer: Trainer, claimed: Claim, timm_model: TimmModel | None, display: Display, observers: list[Observer]
+) -> Result:
+    config, world, prepared = trainer.config, trainer.backend.world, trainer.prepared
+    first = claimed.checkpoint.step if claimed.checkpoint else 0
+    steps = range(first, max(first, min(trainer.total_steps, config.train.stop_at_step or trainer.total_steps)))
+    if claimed.checkpoint:
+        _announce_resume(claimed, trainer.plan.hardware.precision, display)
+    writer = _open_writer(trainer, claimed, first, timm_model) if world.is_main else None
+    profiler = [Profiler(config.run.profile, trainer.backend)] if config.run.profile else []
+    audience = Audience([*trackers(config), *profiler, display, *observers] if world.is_main else [])
+    loop = Loop(trainer, writer, audience, display.say)
 
-    writer = RunWriter(found, plan, facts, backend.details()) if backend.world.is_main else None
-    slots, workers, pinned = plan.cut.slots(backend.world.rank), backend.hardware.workers, backend.pin_memory
+    def start_observers() -> None:
+        evals = read_lines(claimed.dir / EVALS)
+        audience.start(Start(claimed.dir, config, steps, prepared.metrics, prepared.best_by, evals))
+
     status = "failed"
     with ExitStack() as until_saved:
         try:
-            with (
-                TrainLoader(config, splits.train, steps, slots, workers=workers, pin_memory=pinned) as batches,
-                display.steps(steps),
-            ):
-                evaluator = Evaluator(config, splits.val, plan.cut.rows, backend, replay=plan.replay is not None)
-                journal = Journal(plan, backend, writer, display)
-                loop = Loop(step, Schedule(config, plan.steps_per_epoch), evaluator, journal, writer, display)
-                if found.checkpoint:
-                    loop.restore(found.checkpoint)
-                    found.checkpoint.tensors.clear()
+            with trainer.batches(steps) as batches, ExitStack() as saving:
+                saving.callback(loop.checkpointer.close)
+                world.from_main(start_observers)
+                if claimed.checkpoint:
+                    loop.restore(claimed.checkpoint)
+                    claimed.checkpoint.tensors.clear()
                 request = until_saved.enter_context(stop_requests())
-                interrupted = loop.run(batches, steps.stop, request)
-            status = "interrupted" if interrupted else "finished" if steps.stop == plan.total_steps else "stopped"
+                ended_by = loop.run(batches, steps, request)
+            status = _status(ended_by, steps.stop == trainer.total_steps)
         finally:
-            if writer:
-                writer.close(status)
+            _close(writer, audience, status)
         # This also waits for the last save, since a launcher ends every process once one exits.
-        (signal,) = backend.world.maximum(request.signal)
-    resume = "" if status == "finished" else f"; add run.dir={found.dir} to the command to resume"
-    display.say(f"{status}: saved in {found.dir}{resume}")
-    return Result(found.dir, status, loop.last_eval, signal)
+        (signal,) = world.maximum(request.signal)
+    display.say(_farewell(status, claimed.dir, config, audience.stopped_by if ended_by == "observer" else None))
+    return Result(claimed.dir, status, loop.leaderboard.last, signal)
 
 
-def _announce_resume(found: Claim, precision: str, display: Display) -> None:
-    assert found.manifest and found.checkpoint
-    display.say(f"resuming after step {found.checkpoint.step}")
-    if (before := found.manifest["legs"][-1]["plan"]["precision"]) != precision:
+def _open_writer(trainer: Trainer, claimed: Claim, first_step: int, timm_model: TimmModel | None) -> RunWriter:
+    leg = new_leg(first_step, trainer.plan, trainer.backend.details(), trainer.part_records)
+    facts: Facts = {
+        "initial_weights_hash": trainer.initial_weights,
+        "own_model": type(trainer.own_model.module).__qualname__ if trainer.own_model else None,
+        "data": trainer.splits.describe(),
+    }
+    return RunWriter(claimed, trainer.config, leg, facts, trainer.prepared.metrics, timm_model)
+
+
+def _status(ended_by: str | None, ran_to_the_end: bool) -> str:
+    if ended_by == "signal":
+        return "interrupted"
+    return "finished" if ran_to_the_end and not ended_by else "stopped"
+
+
+def _close(writer: RunWriter | None, audience: Audience, status: str) -> None:
+    """The manifest comes first, so that an observer finds the run as it will stay."""
+    try:
+        if writer and audience.failures:
+            writer.leg["failed_observers"] = audience.failures
+        if writer and audience.stopped_by and status == "stopped":
+            writer.leg["stopped_by"] = audience.stopped_by
+        if writer:
+            writer.close(status)
+    finally:
+        audience.tell("on_end", status)
+
+
+def _farewell(status: str, folder: Path, config: Config, observer: str | None) -> str:
+    if status == "finished":
+        return f"finished: saved in {folder}"
+    if observer:
+        return f"stopped by {observer}: the run is in {folder}"
+    changes = [] if config.run.dir else [f"add run.dir={folder}"]
+    if status == "stopped":
+        changes.append(f"raise or remove train.stop_at_step={config.train.stop_at_step}")
+    return f"{status}: saved in {folder}; to resume, {' and '.join(changes) or 'run the same command again'}"
+
+
+def _announce_resume(claimed: Claim, precision: str, display: Display) -> None:
+    assert claimed.manifest and claimed.checkpoint
+    display.say(f"resuming after step {claimed.checkpoint.step}")
+    if (before := claimed.manifest["legs"][-1]["plan"]["precision"]) != precision:
         display.say(f"warning: the precision changes from {before} to {precision}")
+
+
+def _trained_weights(folder: Path) -> dict[str, Tensor] | None:
+    """None if an observer stopped the run before its first step."""
+    run = Run.open(folder)
+    return run.weights() if any(leg["end_step"] for leg in run.legs) else None

@@ -1,58 +1,61 @@
-"""A model's forward pass for evaluation: from uint8 pixels on the device to logits."""
+"""A model's forward pass for evaluation: from a batch's arrays on the device to its output on the host."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from xbench.device import Backend
 from xbench.device.tracing import NotReplayable, Tensors
-from xbench.train.objective import Normalise
+from xbench.tasks import BuiltInTask, Task
+from xbench.tasks.built_in import first_head
+from xbench.train.feed import Feed, in_float32
 from xbench.train.replay import refusing_python_changes
 from xbench.train.state import holding, module_tensors
 
 
-@contextmanager
-def eval_mode(*models: nn.Module) -> Iterator[None]:
-    """Afterwards each layer is back in its own mode, which `train()` alone would not do for a frozen one."""
-    modes = {module: module.training for model in models for module in model.modules()}
-    for model in models:
-        model.train()  # a model may cache what it derives from its weights until then, and the EMA never trains
-        model.eval()
-    try:
-        yield
-    finally:
-        for model in models:
-            model.train(modes[model])  # a LoRA layer, for one, undoes here what `eval()` did to its weights
-        for module, mode in modes.items():
-            module.training = mode
-
-
 class Forward:
-    def __init__(self, model: nn.Module, normalise: Normalise, backend: Backend) -> None:
-        self._model, self._normalise, self._backend = model, normalise, backend
+    def __init__(self, model: nn.Module, task: Task, feed: Feed, backend: Backend) -> None:
+        """`task` and `feed` are those for the device."""
+        self._model, self._task, self._feed, self._backend = model, task, feed, backend
+        self._compute: Callable[[Tensors], Tensor] = self._one_tensor
+        self._forms: list[tuple[torch.Size, torch.dtype]] = []  # of the output's tensors, without the samples' axis
+        self._nesting: Any = None
 
-    @torch.no_grad()
-    def __call__(self, images: Tensor) -> Tensor:
-        precision, x = self._backend.precision, self._normalise(images)
-        with precision.arithmetic(), precision.autocast():
-            output = self._model(x)
-        return output if isinstance(output, Tensor) else output[0]
+    def __call__(self, arrays: Tensors, rows: int) -> Any:
+        """The output for the first `rows` samples; the rest are padding."""
+        joined = self._backend.fetch_samples(self._compute(arrays))[:rows]
+        if len(self._forms) == 1:
+            return in_float32(tree_unflatten([joined], self._nesting))
+        pieces = zip(joined.split([shape.numel() for shape, _ in self._forms], 1), self._forms, strict=True)
+        tensors = [piece.reshape(rows, *shape).to(dtype) for piece, (shape, dtype) in pieces]
+        return in_float32(tree_unflatten(tensors, self._nesting))
 
-    def replayed(self, blank: Tensor) -> Callable[[Tensor], Tensor]:
-        """The same for images shaped like `blank`, traced once. Raises NotReplayable."""
+    def replay(self, blank: Tensors) -> None:
+        """From now on, replay one trace for arrays shaped like `blank`. Raises NotReplayable."""
         assert self._backend.tracer
         tensors = module_tensors(self._model)
 
-        def logits(state: Tensors, images: Tensor) -> tuple[Tensors, Tensor]:
+        def output(state: Tensors, arrays: Tensors) -> tuple[Tensors, Tensor]:
             with holding(tensors, state):
-                result = self(images)
+                result = self._one_tensor(arrays)
                 return {name: tensor.detach() for name, tensor in tensors.items()}, result
 
-        graph = self._backend.tracer.graph(logits, result_by_sample=True)
+        graph = self._backend.tracer.graph(output, result_by_sample=True)
         with refusing_python_changes(self._model):
             changed = graph.check(tensors, blank)
         if changed:
             raise NotReplayable(f"the model changes {next(iter(changed))} as it runs")
-        return lambda images: graph(tensors, images)[1]
+        self._compute = lambda arrays: graph(tensors, arrays)[1]
+
+    @torch.no_grad()
+    def _one_tensor(self, arrays: Tensors) -> Tensor:
+        """Several tensors are laid side by side, since a graph has one result."""
+        precision, batch = self._backend.precision, self._feed(arrays)
+        with precision.arithmetic(), precision.autocast():
+            output = self._task.forward(self._model, batch)
+        tensors, self._nesting = tree_flatten(first_head(output) if isinstance(self._task, BuiltInTask) else output)
+        self._forms = [(tensor.shape[1:], tensor.dtype) for tensor in tensors]
+        return tensors[0] if len(tensors) == 1 else torch.cat([t.reshape(len(t), -1).float() for t in tensors], 1)

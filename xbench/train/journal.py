@@ -2,19 +2,21 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from statistics import fmean
+from typing import Any
 
 from torch import Tensor
 
 from xbench.config.plan import Plan
 from xbench.data import Batch
 from xbench.device import Backend
+from xbench.device.tracing import Tensors
 from xbench.errors import RunError
 from xbench.rundir import run
+from xbench.rundir.checkpoints import Checkpoint
 from xbench.rundir.writer import RunWriter
-from xbench.train.progress import Display
+from xbench.train.observers.audience import Audience
 
 # The scale starts at 2^16 and halves at each skip, so by now fp16 overflow is no longer the cause.
 _MOST_SKIPS_IN_A_ROW = 40
@@ -28,12 +30,14 @@ def step_line(step: int, lr: float, loss: float | None, norm: float | None, hash
 class Journal:
     """Every rank reads the same reduced values here, so all take the same decisions."""
 
-    def __init__(self, plan: Plan, backend: Backend, writer: RunWriter | None, display: Display) -> None:
-        self._plan, self._backend, self._writer, self._display = plan, backend, writer, display
+    def __init__(
+        self, plan: Plan, backend: Backend, writer: RunWriter | None, audience: Audience, say: Callable[[str], None]
+    ) -> None:
+        self._plan, self._backend, self._writer, self._audience, self._say = plan, backend, writer, audience, say
         self._pending: list[tuple[int, float, Tensor]] = []
         self._inputs: list[tuple[int, tuple[str, ...]]] = []
         self._since, self._waited, self._skips = time.perf_counter(), 0.0, 0
-        self.unreadable: list[str] = []  # training files; a checkpoint carries them over
+        self.unreadable: list[str] = []  # training files
         self._reported: set[str] = set()
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -53,17 +57,19 @@ class Journal:
     def add(self, batch: Batch, lr: float, result: Tensor) -> None:
         self._pending.append((batch.step + 1, lr, result))
         self._inputs.append((batch.hash, batch.unreadable))
-        self._display.advance(batch.step + 1)
 
     def flush(self) -> None:
+        """Log the steps since the last call, if there are any."""
+        if not self._pending:
+            return
         pending, self._pending = self._pending, []
         results = self._backend.fetch([result for _, _, result in pending])
         by_rank, self._inputs = self._backend.world.gather(self._inputs), []
         lines = []
         for (step, lr, _), result, inputs in zip(pending, results, zip(*by_rank, strict=True), strict=True):
             loss, norm = result.tolist()
-            lines.append(step_line(step, lr, loss, norm, (own for own, _ in inputs)))
-            messages = [message for _, own in inputs for message in own]
+            lines.append(step_line(step, lr, loss, norm, (hashed for hashed, _ in inputs)))
+            messages = [message for _, unreadable in inputs for message in unreadable]
             self.report_unreadable(step, messages)
             self.unreadable += [message for message in dict.fromkeys(messages) if message not in self.unreadable]
             if problem := self._non_finite(loss, norm):
@@ -75,6 +81,12 @@ class Journal:
         self.write(run.STEPS, lines)
         self._report_speed(lines)
 
+    def snapshot(self) -> tuple[Tensors, dict[str, Any]]:
+        return {}, {"unreadable": list(self.unreadable)}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.unreadable = checkpoint.state["unreadable"]
+
     def write(self, name: str, lines: list[run.Line]) -> None:
         if self._writer:
             self._writer.log(name, lines)
@@ -83,7 +95,7 @@ class Journal:
         for message in messages:
             if message not in self._reported and message not in self.unreadable:
                 self._reported.add(message)
-                self._display.say(f"warning: {message}")
+                self._say(f"warning: {message}")
                 self.write(run.UNREADABLE, [{"step": step, "message": message}])
 
     def _non_finite(self, loss: float, norm: float) -> str | None:
@@ -99,4 +111,4 @@ class Journal:
         self._since, self._waited = now, 0.0
         speed = {"step": last["step"], "images_per_s": round(rate * batch, 1), "data_wait": round(wait, 4)}
         self.write(run.TIMING, [speed])
-        self._display.report(last["step"], fmean(line["loss"] for line in lines), last["lr"], rate, batch, wait)
+        self._audience.tell("on_log", lines, speed)

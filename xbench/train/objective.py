@@ -1,51 +1,36 @@
-"""From uint8 pixels to the loss, as one module: what DDP wraps and torch.compile traces."""
+"""From a batch's arrays to the loss, as one module: what DDP wraps and torch.compile traces."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from xbench.config.plan import Plan
-from xbench.config.schema import DataConfig
 from xbench.device import Backend
+from xbench.device.tracing import Tensors
 from xbench.errors import UserError
+from xbench.fingerprint import reachable
 from xbench.model.batchnorm import SpanningGroups, weighted_statistics
-from xbench.model.keying import KeyedModel
 from xbench.model.trained import Trained
-from xbench.train.losses import distillation_loss, label_loss, mixed_targets
+from xbench.tasks import Task
+from xbench.tasks.losses import distillation_loss
+from xbench.train.feed import Normalise, in_float32
+from xbench.train.prepare import Prepared
 
 
 class Inputs(NamedTuple):
     """One pass's samples. `weights` is 1 / global batch, and 0 for padding."""
 
-    images: Tensor
-    labels: Tensor
-    partner_labels: Tensor
-    lam: Tensor
+    arrays: Tensors
     weights: Tensor
     keys: Tensor
-
-
-class Normalise:
-    """The only thing that the device does to the pixels: NHWC uint8 to NCHW floats."""
-
-    def __init__(self, data: DataConfig, backend: Backend) -> None:
-        self.mean, self.std = (
-            (torch.tensor(values).view(1, 3, 1, 1) * 255).to(backend.device) for values in (data.mean, data.std)
-        )
-        self.dtype, self.channels_last = backend.precision.dtype, backend.channels_last
-
-    def __call__(self, images: Tensor) -> Tensor:
-        x = images.permute(0, 3, 1, 2)
-        x = x if self.channels_last else x.contiguous()
-        return ((x.float() - self.mean) / self.std).to(self.dtype)
 
 
 class Teacher:
     """Not a module, so that DDP and the optimiser never see its weights."""
 
-    def __init__(self, trained: Trained, classes: Sequence[str], outputs: int, backend: Backend) -> None:
+    def __init__(self, trained: Trained, classes: Sequence[str], outputs: int | None, backend: Backend) -> None:
         self.module, self.normalise = backend.place(trained.module), Normalise(trained.config.data, backend)
         index = {name: label for label, name in enumerate(trained.classes_for(classes))}
         columns = [index[name] for name in classes]
@@ -58,13 +43,23 @@ class Teacher:
             return self.module(self.normalise(images)).index_select(1, self.columns)
 
 
+def task_on(task: Task, device: torch.device) -> Task:
+    """A copy whose tensors are on the device, if it holds any. Evaluation goes on using the original, on the host."""
+    moved = {id(t): t.to(device) for t in reachable(task) if isinstance(t, Tensor) and t.device != device}
+    return deepcopy(task, moved) if moved else task
+
+
 class Objective(nn.Module):
-    def __init__(self, plan: Plan, model: KeyedModel, teacher: Teacher | None, backend: Backend) -> None:
+    task: Task
+
+    def __init__(self, prepared: Prepared, teacher: Teacher | None, backend: Backend) -> None:
         super().__init__()
-        self.model, self.functional = model.module, model.functional
-        self.samples, self.batch_norms, self.bn_group = model.samples, model.batch_norms, plan.bn_group
-        self.config, self.teacher = plan.config, teacher
-        self.normalise, self.precision = Normalise(plan.config.data, backend), backend.precision
+        keyed, plan = prepared.model, prepared.plan
+        self.model, self.functional = keyed.module, keyed.functional
+        self.samples, self.batch_norms, self.bn_group = keyed.samples, keyed.batch_norms, plan.bn_group
+        self.distill, self.teacher = plan.config.distill, teacher
+        self.feed, self.precision = prepared.feed.on(backend), backend.precision
+        vars(self)["task"] = task_on(prepared.task, backend.device)  # never a submodule, even if it is a module
 
     def begin(self, inputs: Inputs, groups: SpanningGroups | None = None) -> None:
         """Tell the keyed layers of the next pass."""
@@ -77,19 +72,15 @@ class Objective(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """This pass's share of the global batch's mean loss."""
-        config, x = self.config, self.normalise(inputs.images)
+        batch = self.feed(inputs.arrays)
         with self.precision.autocast():
             with self.functional:
-                output = self.model(x)
-            taught = self.teacher(inputs.images) if self.teacher else None
-        # A distilled DeiT has a second head for the teacher; any other model uses its one head twice.
-        heads = (output,) if isinstance(output, Tensor) else output
-        logits = heads[0].float()
-        targets = mixed_targets(
-            inputs.labels, inputs.partner_labels, inputs.lam, logits.shape[1], config.augment.label_smoothing
-        )
-        losses = label_loss(logits, targets, config.train)
+                output = self.task.forward(self.model, batch)
+            taught = self.teacher(inputs.arrays["image"]) if self.teacher else None
+        output = in_float32(output)
+        losses = self.task.losses(output, batch)
         if taught is not None:
-            alpha = config.distill.alpha
-            losses = losses * (1 - alpha) + distillation_loss(heads[-1].float(), taught.float(), config.distill) * alpha
+            # A distilled DeiT has a second head for the teacher; any other model uses its one head twice.
+            student, alpha = output if isinstance(output, Tensor) else output[-1], self.distill.alpha
+            losses = losses * (1 - alpha) + distillation_loss(student, taught.float(), self.distill) * alpha
         return (losses * inputs.weights).sum()

@@ -1,150 +1,223 @@
-"""Everything before the first step: the data, the model and the plan."""
+"""Building the model and the task on the CPU, trying them, and working out the plan."""
 
-from collections.abc import Callable, Iterator
-from copy import deepcopy
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from xbench.config import resolve
-from xbench.config.batching import bn_group, cut_batch, steps_per_epoch
+from xbench.config.batching import bn_group, cut_batch
 from xbench.config.plan import Hardware, Plan
-from xbench.config.preprocessing import published_config
-from xbench.config.scaling import scale
-from xbench.config.schema import SETTINGS, Config, flatten
-from xbench.data import Source, check_policy, from_dataset, open_split
-from xbench.device import Backend, World, preview
-from xbench.device.precision import PURE_BF16_WARNING
+from xbench.config.schema import ResolvedConfig
+from xbench.data import EvalLoader, Source
+from xbench.data.arrays import Array, Declaration, image_array
+from xbench.data.sources.items import ItemSource
+from xbench.data.transform_checks import try_samples
+from xbench.data.workloads import TrainWorkload
+from xbench.device.tracing import Tensors
 from xbench.errors import UserError
-from xbench.model.build import Built, build_keyed, build_model
-from xbench.model.keying import KeyedModel, key_model
-from xbench.model.trained import load_teacher
-from xbench.rundir.identity import differences, identity
-from xbench.rundir.tensors import digest
-from xbench.rundir.trackers import check_trackers
-from xbench.train.forward import eval_mode
-from xbench.train.objective import Teacher
-from xbench.train.optimizer import build_optimizer, optimizer_class
-from xbench.train.schedule import Schedule
-from xbench.train.stepper import Stepper
-
-OwnModel = nn.Module | Callable[[], nn.Module]
+from xbench.metrics import LOSS, Metric
+from xbench.model.build import Built
+from xbench.model.keying import PROBE_ROWS, KeyedModel, key_model
+from xbench.model.modes import eval_mode
+from xbench.tasks import BUILT_IN_TASKS, Task
+from xbench.train import trial
+from xbench.train.cautions import cautions
+from xbench.train.feed import Feed, blank_arrays
+from xbench.train.parts import Parts, name_of
 
 
 @dataclass(frozen=True)
-class Splits:
-    train: Source
-    val: Source
-
-    def describe(self) -> dict[str, Any]:
-        """The manifest's `data`."""
-        sources = {"train": self.train, "val": self.val}
-        sizes = {name: {"images": len(source), "fingerprint": source.fingerprint} for name, source in sources.items()}
-        return {"classes": list(self.train.classes), **sizes}
-
-
-def checked(config: Config) -> Config:
-    """The resolved config, after the checks that need neither data nor devices."""
-    check_policy(config.augment)
-    check_trackers(config)
-    optimizer_class(config.optim.name)
-    scale(config)
-    return resolve(config)
+class Prepared:
+    plan: Plan
+    model: KeyedModel
+    task: Task
+    feed: Feed  # for the host
+    declaration: Declaration  # of a training batch
+    outputs: int | None  # the width of a built-in task's logits
+    unused: list[str]  # parameters that the loss does not depend on
+    metrics: list[Metric]
+    best_by: Metric
 
 
-def open_splits(config: Config, train_set: Any = None, val_set: Any = None) -> Splits:
-    if (train_set is None) != (val_set is None):
-        raise UserError("give both train_set and val_set, or neither")
-    train = open_split(config.data, "train") if train_set is None else from_dataset(train_set)
-    val = open_split(config.data, "val", train.classes) if val_set is None else from_dataset(val_set, train.classes)
-    return Splits(train, val)
+@dataclass
+class _Tried:
+    """What the trial of a model and a task has found."""
+
+    model: KeyedModel
+    task: Task
+    feed: Feed
+    outputs: int | None
+    unused: list[str]
+    metrics: list[Metric]
+    notes: list[str] = field(default_factory=list)
+    layout_notes: list[str] = field(default_factory=list)
 
 
-def check_ranks_agree(config: Config, splits: Splits, backend: Backend) -> None:
-    settings = {key: value for key, value in flatten(config).items() if not SETTINGS[key].per_node}
-    own = {**settings, **identity(config, splits.describe()), "the precision": backend.precision.name}
-    first, *others = backend.world.gather(own)
-    for rank, other in enumerate(others, 1):
-        if changes := differences(first, other):
-            raise UserError(f"rank 0 and rank {rank} differ; give all the same command and data:{changes}")
-
-
-def plan_run(
-    config: Config, hardware: Hardware, train: Source | None, own: OwnModel | None = None, *, load: bool = True
-) -> tuple[Plan, KeyedModel]:
-    """Build the model on the CPU, and work out the plan. Without `load`, no weights are read."""
-    built = _build(config, train, own, load)
-    if config.distill.kind != "none" and hasattr(built.module, "set_distilled_training"):
-        built.module.set_distilled_training(True)  # type: ignore[operator]
-    traced = hardware.static_shapes or config.device.compile
-    model = key_model(built.module, config.data.image_size or 0, traced=traced, watch_python=hardware.static_shapes)
-    if config.data.eval_size != config.data.image_size:
-        _check_eval_size(model.module, config.data.eval_size or 0)
-    if train and model.outputs < len(train.classes):
-        raise UserError(f"the model has {model.outputs} outputs, but the data has {len(train.classes)} classes")
+def prepare(
+    config: ResolvedConfig, hardware: Hardware, built: Built, parts: Parts, train: Source | None, val: Source | None
+) -> Prepared:
+    """A dry run may lack the data, and then has none of a script's parts."""
+    declaration, samples, sample_notes = _first_samples(config, parts, train)
+    if parts.task is None:
+        tried = _try_built_in_task(config, hardware, built.module, parts, train, samples)
+    else:
+        assert train and val
+        tried = _try_own_task(config, hardware, built.module, parts.task, train, val, samples)
+    model, metrics = tried.model, with_loss(tried.metrics)
     if config.train.grad_checkpointing:
         _checkpoint_gradients(model.module)
     group = bn_group(config) if model.batch_norms else None
     if group == 1:
         raise UserError("BatchNorm needs groups of 2 or more samples; raise train.global_batch or model.bn_group")
-    cut = cut_batch(config, hardware.processes, hardware.devices, static=hardware.static_shapes, group=group or 1)
-    images, classes = (len(train), len(train.classes)) if train else (None, None)
-    notes = (*built.notes, *model.notes, *_cautions(config, hardware, images))
-    parameters = sum(parameter.numel() for parameter in model.module.parameters())
-    plan = Plan(config, hardware, cut, parameters, group, images, classes, notes)
+    best_by = _best_by(config, metrics)
+    plan = Plan(
+        config,
+        hardware,
+        cut_batch(config, hardware.processes, hardware.devices, static=hardware.static_shapes, group=group or 1),
+        parameters=sum(parameter.numel() for parameter in model.module.parameters()),
+        bn_group=group,
+        train_images=len(train) if train else None,
+        classes=len(train.classes) if train else None,
+        notes=(*built.notes, *sample_notes, *tried.notes, *cautions(config, hardware, train)),
+        own_parts={part: name_of(built.module if part == "model" else getattr(parts, part)) for part in parts.given},
+        layout_notes=(*model.notes, *tried.layout_notes),
+        best_by=best_by.name,
+        crops_for_evaluation=not isinstance(train, ItemSource),
+    )
     if hardware.static_shapes:
-        reason = model.varies if config.device.replay else "device.replay=false"
-        plan = replace(plan, why_not_replayed=reason)
-    return plan, model
+        plan = replace(plan, why_not_replayed=model.varies if config.device.replay else "device.replay=false")
+    return Prepared(plan, model, tried.task, tried.feed, declaration, tried.outputs, tried.unused, metrics, best_by)
 
 
-def dry_run(config: Config, devices: int | None = None) -> Plan:
-    """The plan, without the devices; and without the data, unless that is at hand."""
-    config, root = checked(config), config.data.root
-    at_hand = root == "demo" or (root is not None and Path(root).expanduser().is_dir())
-    train = open_split(config.data, "train") if at_hand else None
-    hardware = preview(config, devices)
-    try:
-        with torch.device("meta"):  # shapes alone
-            plan, model = plan_run(config, hardware, train, load=False)
-    except (UserError, RuntimeError, TypeError):  # some models read values as they are built or run
-        plan, model = plan_run(config, hardware, train, load=False)
-    build_optimizer(config, model.module)
-    return plan
+def feed_for_own_task(config: ResolvedConfig, source: Source) -> Feed:
+    if not isinstance(source, ItemSource):
+        labels = ("label", "partner_label") if source.target_array.dtype == "int64" else ()
+        return Feed(config, None, len(source.classes), labels)
+    declared = source.declare(config.data.image_size)
+    return Feed(config, None, None, tuple(name for name, array in declared.items() if array.dtype == "int64"))
 
 
-def share_weights(module: nn.Module, world: World) -> str:
-    """Give every rank the weights of rank 0 (a user's own module may differ), and return their hash."""
-    hashes = world.gather(digest(module.state_dict()))
-    if len(set(hashes)) > 1:
-        module.load_state_dict(world.from_main(module.state_dict))
-    return hashes[0]
+def with_loss(metrics: Sequence[Metric]) -> list[Metric]:
+    """The first is the run's main metric, so one whose direction is unknown comes after the loss."""
+    directed = [metric for metric in metrics if metric.higher_is_better is not None]
+    loss = [] if LOSS.name in {metric.name for metric in metrics} else [LOSS]
+    return [*directed, *loss, *(metric for metric in metrics if metric not in directed)]
 
 
-def make_step(plan: Plan, model: KeyedModel, splits: Splits, backend: Backend) -> Stepper:
-    teacher = None
-    if plan.config.distill.kind != "none":
-        teacher = Teacher(load_teacher(plan.config), splits.train.classes, model.outputs, backend)
-    return Stepper(plan, model, teacher, backend)
+def check_outputs(config: ResolvedConfig, outputs: int, classes: int) -> None:
+    """Only a classifier may have more outputs than the data has classes."""
+    if outputs < classes or (outputs > classes and config.train.task != "classify"):
+        kind = "numbers for each image" if config.train.task == "regress" else "classes"
+        raise UserError(f"the model has {outputs} outputs, but the data has {classes} {kind}")
 
 
-def _build(config: Config, train: Source | None, own: OwnModel | None, load: bool) -> Built:
-    if own is None:
-        return build_model(config, train.classes if train else None, load=load)
-    if isinstance(own, nn.Module):
-        return Built(deepcopy(own).cpu().float(), [])
-    return build_keyed(own, config.seed)
+def _first_samples(
+    config: ResolvedConfig, parts: Parts, train: Source | None
+) -> tuple[Declaration, Tensors, list[str]]:
+    """Real samples if a script's code makes or reads them, and otherwise blank ones."""
+    if train is None:
+        label = Array((), "int64")
+        declaration = {"image": image_array(config.data.image_size), "label": label, "partner_label": label}
+        declaration["lam"] = Array(())
+    else:
+        declaration = TrainWorkload(config, train, parts.transform).declaration
+    if train is None or all(part is None for part in (parts.loss, parts.task, parts.transform)):
+        return declaration, blank_arrays(declaration, PROBE_ROWS), []
+    batch, notes = try_samples(config, train, parts.transform)
+    return declaration, _probe_rows(batch.arrays), notes
 
 
-def _check_eval_size(module: nn.Module, size: int) -> None:
-    try:
-        with torch.no_grad(), eval_mode(module):
-            module(torch.zeros(1, 3, size, size))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise UserError(f"the model fails on images of data.eval_size={size}: {error}") from error
+def _probe_rows(arrays: Tensors) -> Tensors:
+    return {name: array[torch.arange(PROBE_ROWS) % len(array)] for name, array in arrays.items()}
+
+
+def _key(config: ResolvedConfig, hardware: Hardware, module: nn.Module, task: Task, batch: Tensors) -> Any:
+    inputs = f"images of data.image_size={config.data.image_size}"
+    return key_model(
+        module,
+        lambda: trial.try_forward(task, module, batch, inputs),
+        traced=hardware.static_shapes or config.device.compile,
+        watch_python=hardware.static_shapes,
+    )
+
+
+def _try_evaluation(config: ResolvedConfig, module: nn.Module, task: Task, batch: Tensors) -> Any:
+    with torch.no_grad(), eval_mode(module):
+        return trial.try_forward(task, module, batch, f"images of data.eval_size={config.data.eval_size}")
+
+
+def try_blank_evaluation(config: ResolvedConfig, module: nn.Module) -> Any:
+    size = config.data.eval_size
+    return _try_evaluation(config, module, Task(), {"image": torch.zeros(1, 3, size, size)})
+
+
+def _try_built_in_task(
+    config: ResolvedConfig, hardware: Hardware, module: nn.Module, parts: Parts, train: Source | None, samples: Tensors
+) -> _Tried:
+    distilling = config.distill.kind != "none"
+    if distilling and hasattr(module, "set_distilled_training"):
+        module.set_distilled_training(True)  # type: ignore[operator]
+    model, output = _key(config, hardware, module, Task(), Feed(config, None, None)(samples))
+    heads = trial.logit_heads(output, distilling=distilling)
+    if config.data.eval_size != config.data.image_size:
+        try_blank_evaluation(config, module)
+    outputs = heads[0].shape[1]
+    if train:
+        check_outputs(config, outputs, len(train.classes))
+    task = BUILT_IN_TASKS[config.train.task](config.train, outputs, train.targets if train else None, parts.loss)
+    tried = _Tried(model, task, Feed(config, None, outputs), outputs, [], list(task.metrics))
+    if parts.loss is not None:
+        batch = tried.feed(samples)
+        heads[0], logits = trial.checked_losses(task, heads[0], batch), heads[0]
+        tried.layout_notes += trial.loss_layout_notes(task, logits, batch)
+    tried.unused = trial.unused_parameters(module, heads)
+    if isinstance(output, tuple | list) and len(output) > len(heads):
+        tried.notes.append(f"the loss leaves out some of the model's {len(output)} outputs; a task can train them all")
+    return tried
+
+
+def _try_own_task(
+    config: ResolvedConfig,
+    hardware: Hardware,
+    module: nn.Module,
+    task: Task,
+    train: Source,
+    val: Source,
+    samples: Tensors,
+) -> _Tried:
+    if config.distill.kind != "none":
+        raise UserError(
+            "distillation is for the built-in classification, not a task of your own; set distill.kind=none"
+        )
+    feed = feed_for_own_task(config, train)
+    batch = feed(samples)
+    model, output = _key(config, hardware, module, task, batch)
+    trial.check_rows(output, PROBE_ROWS)
+    unused = trial.unused_parameters(module, [trial.checked_losses(task, output, batch)])
+    layout_notes = list(trial.loss_layout_notes(task, output, batch))
+
+    with EvalLoader(config, val, range(min(len(val), PROBE_ROWS)), PROBE_ROWS, workers=0) as loader:
+        batch = feed(_probe_rows(next(iter(loader)).arrays))
+    output = _try_evaluation(config, module, task, batch)
+    trial.check_rows(output, PROBE_ROWS)
+    metrics, notes = trial.own_metrics(task, output, batch)
+    return _Tried(model, task, feed, None, unused, metrics, notes, layout_notes)
+
+
+def _best_by(config: ResolvedConfig, metrics: list[Metric]) -> Metric:
+    name = config.train.best_by or metrics[0].name
+    known = {metric.name: metric for metric in (*metrics, *(m.of_ema() for m in metrics if config.train.ema_decay))}
+    if name not in known:
+        ema = "; those of the EMA need train.ema_decay" if name.startswith("ema_") else ""
+        raise UserError(f"train.best_by={name} is not among this run's metrics, which are {', '.join(known)}{ema}")
+    if known[name].higher_is_better is None:
+        raise UserError(
+            f"train.best_by={name}, but the task does not say whether higher is better. "
+            f"Give it metrics = [xbench.Metric({name!r}, higher_is_better=...)]"
+        )
+    return known[name]
 
 
 def _checkpoint_gradients(module: Any) -> None:
@@ -152,26 +225,3 @@ def _checkpoint_gradients(module: Any) -> None:
         module.set_grad_checkpointing(True)
     except (AttributeError, AssertionError) as error:
         raise UserError(f"train.grad_checkpointing: {type(module).__name__} does not support it") from error
-
-
-def _cautions(config: Config, hardware: Hardware, images: int | None) -> Iterator[str]:
-    train, decay = config.train, scale(config).ema_decay
-    if hardware.precision == "pure_bf16":
-        yield f"warning: {PURE_BF16_WARNING}"
-    if config.model.pretrained:
-        own_size = published_config(config.model.name)["input_size"][-1]
-        if own_size != config.data.image_size:
-            yield f"the weights were trained at {own_size} px; data.image_size=null uses that"
-    if not images:
-        return
-    per_epoch = steps_per_epoch(images, train.global_batch)
-    steps = per_epoch * train.epochs
-    if images < train.global_batch:
-        yield f"train.global_batch is larger than the {images} training images, so a batch repeats some"
-    if Schedule(config, per_epoch).warmup_steps >= steps:
-        yield "the run ends within the warm-up, so the LR never reaches its peak"
-    if decay and not train.ema_warmup and decay**steps > 0.01:
-        yield (
-            f"warning: after {steps:,} steps the EMA is still {decay**steps:.0%} the initial weights; "
-            "lower train.ema_decay, or set train.ema_warmup=true"
-        )

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from xbench.config.plan import Plan
 from xbench.device import Backend
@@ -12,6 +13,7 @@ from xbench.device.tracing import Graph, NotReplayable, Tensors
 from xbench.errors import RunError
 from xbench.model.batchnorm import SpanningGroups
 from xbench.model.python_state import PythonState
+from xbench.tasks import Task
 from xbench.train.ema import Ema
 from xbench.train.objective import Inputs, Objective
 from xbench.train.rules import Rule
@@ -26,9 +28,10 @@ class PythonChanged(NotReplayable):
 
 
 @contextmanager
-def refusing_python_changes(*modules: nn.Module) -> Iterator[None]:
-    """Raise if the code inside changes anything that the modules can see in Python, whatever else it finds."""
+def refusing_python_changes(*modules: nn.Module, task: Task | None = None) -> Iterator[None]:
+    """Raise if the code inside changes anything that the modules or the task see in Python, whatever else it finds."""
     before, refusal = [PythonState.of(module) for module in modules], None
+    task_before = PythonState({"task": task})
     try:
         yield
     except NotReplayable as reason:
@@ -36,6 +39,8 @@ def refusing_python_changes(*modules: nn.Module) -> Iterator[None]:
     for module, earlier in zip(modules, before, strict=True):
         if change := earlier.describe_change(PythonState.of(module)):
             raise PythonChanged(change)
+    if task_before.first_change(PythonState({"task": task})):
+        raise PythonChanged("the loss or the task changes its Python as it runs")
     if refusal:
         raise refusal
 
@@ -60,7 +65,8 @@ class ReplayedStep:
         self._membership: list[Tensor] = []
         self._new_slots: Tensors = {}  # meta tensors for what the optimiser creates in its first step
         self.reload()
-        with refusing_python_changes(objective.model, *([objective.teacher.module] if objective.teacher else [])):
+        teacher = [objective.teacher.module] if objective.teacher else []
+        with refusing_python_changes(objective.model, *teacher, task=objective.task):
             self._each_pass, self._last = self._try()
         self.reload()
 
@@ -141,13 +147,15 @@ class ReplayedStep:
     def _add_pass_by_device(self, state: Tensors, batch: Inputs) -> tuple[Tensors, None]:
         size = self._plan.bn_group or 1
 
-        def own_rows(*rows: Tensor) -> Tensors:
-            inputs, membership = Inputs(*rows[: len(batch)]), rows[len(batch) :]
+        samples, nesting = tree_flatten(batch)
+
+        def local_rows(*rows: Tensor) -> Tensors:
+            inputs, membership = tree_unflatten(rows[: len(samples)], nesting), rows[len(samples) :]
             groups = SpanningGroups(size, membership[0], self._tracer.sum_over_devices) if membership else None
             _, sums = self._function.one_pass(state, inputs, groups)
             return {name: _folded(value) for name, value in sums.items()}
 
-        sums = self._tracer.on_each_device(own_rows, *batch, *self._membership)
+        sums = self._tracer.on_each_device(local_rows, *samples, *self._membership)
         return {_SUM + name: state[_SUM + name] + value for name, value in sums.items()}, None
 
     def _update(self, state: Tensors, scalars: Tensor) -> tuple[Tensors, Tensor]:

@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from xbench.config.plan import Plan
 from xbench.data import Batch
 from xbench.device import Backend
-from xbench.device.tracing import NotReplayable
+from xbench.device.tracing import NotReplayable, Tensors
 from xbench.errors import UserError
 from xbench.model.batchnorm import update_running_statistics
-from xbench.model.keying import KeyedModel
 from xbench.rundir.checkpoints import Checkpoint
 from xbench.rundir.tensors import select_prefix
 from xbench.train.ema import Ema
-from xbench.train.forward import Forward, eval_mode
+from xbench.train.feed import blank_arrays, padded
 from xbench.train.objective import Inputs, Objective, Teacher
 from xbench.train.optimizer import build_optimizer, load_optimizer_state, optimizer_state, set_lr
+from xbench.train.prepare import Prepared
 from xbench.train.replay import PythonChanged, ReplayedStep
 from xbench.train.rules import written_rule
 from xbench.train.skipping import SkippingUpdate
@@ -32,13 +31,15 @@ from xbench.train.traced_rule import TracedRule
 class Stepper:
     """Owns everything that a step changes. It replays the step where the backend can, and else updates in place."""
 
-    def __init__(self, plan: Plan, model: KeyedModel, teacher: Teacher | None, backend: Backend) -> None:
+    def __init__(self, prepared: Prepared, teacher: Teacher | None, backend: Backend) -> None:
+        plan, model = prepared.plan, prepared.model
         config, decay = plan.config, plan.scaled.ema_decay
         self.plan, self.config, self.keyed, self.backend = plan, config, model, backend
+        self._declaration = prepared.declaration
         average = backend.place(deepcopy(model.module)) if decay else None
         self.model = backend.place(model.module).train()
-        self.objective = Objective(plan, model, teacher, backend)
-        self.sum = backend.parallelize(self.objective, plan.cut, [self.model.get_parameter(n) for n in model.unused])
+        self.objective = Objective(prepared, teacher, backend)
+        self.sum = backend.parallelize(self.objective, plan.cut, [self.model.get_parameter(n) for n in prepared.unused])
         self.ema = Ema(average, self.model, decay, config.train.ema_warmup, backend) if average and decay else None
         self.optimizer = build_optimizer(config, self.model, fused=backend.fused_optimizers)
         self.scaler = backend.precision.loss_scaler()
@@ -51,9 +52,7 @@ class Stepper:
             if rule := written_rule(self.optimizer, self.model):
                 self._skipping = SkippingUpdate(rule, self.model, backend.device)
             else:
-                self._note(
-                    f"under amp_fp16, {config.optim.name} waits for the device in each step, to spot an overflow"
-                )
+                self.note(f"under amp_fp16, {config.optim.name} waits for the device in each step, to spot an overflow")
 
     def _try_replay(self) -> None:
         try:
@@ -63,21 +62,14 @@ class Stepper:
         except NotReplayable as reason:
             self.plan = replace(self.plan, why_not_replayed=str(reason))
             if isinstance(reason, PythonChanged):
-                self._note(
+                self.note(
                     "warning: the trial of a replay has called the model more often than another backend would, "
                     "which may change this run; device.replay=false skips the trial"
                 )
             return
         self.plan = replace(self.plan, replay=self._replayed.describe())
-        size = self.config.data.eval_size or 0
-        (blank,) = self.backend.send(torch.zeros(self.plan.cut.rows, size, size, 3, dtype=torch.uint8))
-        try:
-            with eval_mode(self.model):
-                Forward(self.model, self.objective.normalise, self.backend).replayed(blank)
-        except NotReplayable as reason:
-            self._note(f"evaluation is traced anew for each batch, which is slower, since {reason}")
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
         self.plan = replace(self.plan, notes=(*self.plan.notes, text))
 
     def __call__(self, batch: Batch, lr: float) -> Tensor:
@@ -86,6 +78,7 @@ class Stepper:
         if self._replayed:
             return self._replayed((inputs for inputs, _ in self.passes(batch)), batch.step + 1)
         totals = self.gradients(batch)
+        loss, statistics = totals[0], totals[1:]
         self.scaler.unscale_(self.optimizer)
         norm = get_total_norm([parameter.grad for parameter in self.parameters if parameter.grad is not None])
         if self.config.optim.clip_norm:
@@ -97,10 +90,10 @@ class Stepper:
             self.backend.step_optimizer(self.optimizer, self.scaler)
         self.sum.clear(self.parameters)
         if self.keyed.batch_norms:
-            update_running_statistics(self.keyed.batch_norms, totals[1:])
+            update_running_statistics(self.keyed.batch_norms, statistics)
         if self.ema:
             self.ema.update(batch.step + 1)
-        result = torch.stack([totals[0], norm.float()])
+        result = torch.stack([loss, norm.float()])
         self.backend.flush()
         return result
 
@@ -124,18 +117,21 @@ class Stepper:
         slots, passes = cut.slots(rank), cut.passes[rank]
         weights = torch.full((len(slots),), 1 / cut.global_batch)
         keys = self.keyed.samples.draw(self.config.seed, batch.step, slots)
-        whole = Inputs(batch.images, batch.labels, batch.partner_labels, batch.lam, weights, keys)
-        for number, own in enumerate(passes, 1):
-            rows = (pad_rows(t[own.start - slots.start : own.stop - slots.start], cut.padded_rows) for t in whole)
-            yield Inputs(*self.backend.send(*rows)), number == len(passes)
+        # Padding repeats a real sample: on zeros a loss may be NaN, which a weight of 0 would not remove.
+        whole = [(array, array[0]) for array in (*batch.arrays.values(), keys)] + [(weights, torch.zeros(()))]
+        for number, part in enumerate(passes, 1):
+            rows = slice(part.start - slots.start, part.stop - slots.start)
+            *arrays, sent_keys, sent_weights = self.backend.send(
+                *(padded(tensor[rows], cut.padded_rows, filler) for tensor, filler in whole)
+            )
+            yield Inputs(dict(zip(batch.arrays, arrays, strict=True)), sent_weights, sent_keys), number == len(passes)
 
     def _blank_pass(self) -> Inputs:
-        rows, size = len(self.plan.cut.slots(self.backend.world.rank)), self.config.data.image_size or 0
-        images, labels = torch.zeros(rows, size, size, 3, dtype=torch.uint8), torch.zeros(rows, dtype=torch.int64)
-        inputs, _ = next(self.passes(Batch(0, images, labels, labels, torch.ones(rows), 0, ())))
+        rows = len(self.plan.cut.slots(self.backend.world.rank))
+        inputs, _ = next(self.passes(Batch(blank_arrays(self._declaration, rows), (), 0, 0)))
         return inputs
 
-    def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def snapshot(self) -> tuple[Tensors, dict[str, Any]]:
         """CPU copies of all tensors, on rank 0 alone, and the rest of the state as JSON. All ranks must call it."""
         if self._replayed:
             self._replayed.confirm()
@@ -159,8 +155,3 @@ class Stepper:
         self.backend.flush()
         if counter := self._replayed or self._skipping:
             counter.reload()
-
-
-def pad_rows(tensor: Tensor, rows: int | None) -> Tensor:
-    missing = rows - len(tensor) if rows else 0
-    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor

@@ -16,14 +16,11 @@ from xbench.compare.parity.fragile import fragile_settings
 from xbench.compare.parity.recording import Recording, relative_error
 from xbench.config import Config, load_config
 from xbench.config.schema import flatten
-from xbench.data import TrainLoader
-from xbench.device import open_backend
 from xbench.errors import XbenchError
 from xbench.rundir.environment import describe_environment
 from xbench.train.journal import step_line
-from xbench.train.prepare import check_ranks_agree, checked, make_step, open_splits, plan_run, share_weights
-from xbench.train.schedule import Schedule
 from xbench.train.stepper import Stepper
+from xbench.train.trainer import Trainer
 
 # An fp32 result is a sum of hundreds of terms, each rounded: about sqrt(256) roundings' worth.
 _FP32_ROUNDINGS = 16
@@ -36,17 +33,11 @@ def perturbation(precision: str) -> float:
 
 
 def make_recording(config: Config, steps: int) -> Recording:
-    config = checked(config)
-    with open_backend(config) as backend:
-        splits = open_splits(config)
-        check_ranks_agree(config, splits, backend)
-        plan, model = plan_run(config, backend.hardware, splits.train)
-        assert plan.steps_per_epoch and plan.total_steps
-        initial_weights = share_weights(model.module, backend.world)
-        stepper, schedule = make_step(plan, model, splits, backend), Schedule(config, plan.steps_per_epoch)
+    with Trainer.ready(config) as trainer:
+        backend, stepper = trainer.backend, trainer.step
         stepper.scaler = backend.precision.loss_scaler(_SAFE_LOSS_SCALE)
-        wanted, slots, lines = range(min(steps, plan.total_steps)), plan.cut.slots(backend.world.rank), []
-        with TrainLoader(config, splits.train, wanted, slots, workers=backend.hardware.workers) as batches:
+        wanted, lines = range(min(steps, trainer.total_steps)), []
+        with trainer.batches(wanted) as batches:
             for batch in batches:
                 if batch.step == 0:
                     outputs, gradients, one_flip = capture(stepper, batch)
@@ -54,14 +45,14 @@ def make_recording(config: Config, steps: int) -> Recording:
                         perturbed = capture(stepper, batch)
                 if batch.step == wanted[-1]:
                     before = _weights(stepper)
-                lr = schedule(batch.step)
+                lr = trainer.schedule(batch.step)
                 loss, norm = (v if math.isfinite(v) else None for v in backend.fetch([stepper(batch, lr)])[0].tolist())
                 lines.append(step_line(batch.step + 1, lr, loss, norm, backend.world.gather(batch.hash)))
         facts = {
-            "config": flatten(config),
+            "config": flatten(trainer.config),
             "leg": {**describe_environment(), "device": backend.details(), "plan": stepper.plan.summary()},
-            "data": splits.describe(),
-            "initial_weights": initial_weights,
+            "data": trainer.splits.describe(),
+            "initial_weights": trainer.initial_weights,
             "steps": lines,
             "sensitivity": {
                 part: {name: min(1.0, relative_error(value, moved[name])) for name, value in values.items()}

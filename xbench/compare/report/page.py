@@ -11,9 +11,11 @@ from xbench.compare.groups import Group, are_paired, precision_of, score_runs
 from xbench.compare.report.markup import Markup, facts, join, table, tag
 from xbench.compare.report.plots import line_style, plot_curves, plot_drift
 from xbench.compare.report.series import Series, closest_pair, curve, sort_into_series
-from xbench.compare.side import devices_of
-from xbench.compare.stats import DEFAULT_LEVEL, compare, summarise
+from xbench.compare.side import devices_of, in_turn
+from xbench.compare.stats import DEFAULT_LEVEL, DIFFERENT, compare, summarise
 from xbench.config import dump_config
+from xbench.metrics import LOSS, Metric, describe_scores
+from xbench.rundir.identity import parts_of
 from xbench.rundir.run import Run
 
 _HEAD = Markup(
@@ -22,8 +24,6 @@ _HEAD = Markup(
 )
 
 _CURVES = (
-    ("Top-1 (%)", "evals", "top1"),
-    ("Top-1 of the EMA (%)", "evals", "ema_top1"),
     ("Training loss", "steps", "loss"),
     ("Learning rate", "steps", "lr"),
     ("Evaluation loss", "evals", "loss"),
@@ -56,34 +56,47 @@ def _label(index: int, name: object) -> Markup:
 
 def _results(series: Sequence[Series]) -> Markup:
     groups = [score_runs(each.name, each.runs) for each in series]
+    labels = list(dict.fromkeys(each.runs[0].metrics[0].label for each in series))
     rows = [
         [
             _label(index, each.name),
             ", ".join(str(run.config.seed) for run in each.runs),
-            f"{devices_of(each.runs[0].legs[-1])}, {precision_of(each.runs[0])}",
-            *_scores(group),
+            f"{in_turn(map(devices_of, each.runs[0].legs))}, {precision_of(each.runs[0])}",
+            *_scores(group, named=len(labels) > 1),
             _against(groups[0], group) if index else "baseline",
         ]
         for index, (each, group) in enumerate(zip(series, groups, strict=True))
     ]
-    header = ("Runs", "Seeds", "Hardware", "Final top-1", f"{DEFAULT_LEVEL:.0%} interval", "Against the baseline")
+    final = f"Final {labels[0] if len(labels) == 1 else 'score'}"
+    header = ("Runs", "Seeds", "Hardware", final, f"{DEFAULT_LEVEL:.0%} interval", "Against the baseline")
     return join([table(header, rows), *(tag("p", note, class_="note") for group in groups for note in group.notes)])
 
 
-def _scores(group: Group) -> tuple[str, str]:
-    if not group.values:
+def _scores(group: Group, *, named: bool) -> tuple[str, str]:
+    if not (group.values and group.metric):
         return "-", "-"
-    summary = summarise(group.values)
+    summary, show = summarise(group.values), group.metric.format
+    mean = f"{group.metric.label} {show(summary.mean)}" if named else show(summary.mean)
     if summary.interval is None:
-        return f"{summary.mean:.2f}", "-"
-    return f"{summary.mean:.2f} ± {summary.std:.2f}", "{:.2f} to {:.2f}".format(*summary.interval)
+        return mean, "-"
+    return f"{mean} ± {show(summary.std)}", " to ".join(map(show, summary.interval))
 
 
 def _against(baseline: Group, group: Group) -> object:
-    if not baseline.values or not group.values:
+    metric = group.metric
+    if not (baseline.values and group.values and metric and metric == baseline.metric):
         return "-"
     comparison = compare(baseline.values, group.values, paired=are_paired(baseline, group))
-    return join([f"{comparison.difference:+.2f}, ", tag("strong", comparison.verdict), f": {comparison.text}"])
+    verdict, text = comparison.verdict, comparison.text
+    if not metric.percent and comparison.within_margin is not None:  # the default margin is in points of accuracy
+        verdict = DIFFERENT if verdict == DIFFERENT else "no difference shown"
+        text = f"p = {comparison.p_value:.2g}; `xbench stats --margin` can test for equivalence"
+    return join([f"{metric.format(comparison.difference, '+')}, ", tag("strong", verdict), f": {text}"])
+
+
+def _caption(metric: Metric) -> str:
+    label = metric.label.capitalize() if metric.title.islower() else metric.label
+    return f"{label} (%)" if metric.percent else label
 
 
 def _figure(caption: str, svg: str) -> Markup:
@@ -91,8 +104,11 @@ def _figure(caption: str, svg: str) -> Markup:
 
 
 def _curves(series: Sequence[Series]) -> Markup:
+    metrics = {metric.name: metric for each in series for metric in each.runs[0].metrics if metric.name != LOSS.name}
+    averaged = [each.runs[0].metrics[0].of_ema() for each in series]
+    scores = dict.fromkeys((_caption(metric), "evals", metric.name) for metric in (*metrics.values(), *averaged))
     figures = []
-    for caption, log, field in _CURVES:
+    for caption, log, field in (*scores, *_CURVES):
         curves = [curve(each, log, field) for each in series]
         if any(curves):
             figures.append(_figure(caption, plot_curves(curves)))
@@ -127,11 +143,17 @@ def _drift(result: Diff, index: int) -> str:
 def _run_section(run: Run, index: int) -> Markup:
     total = run.legs[-1]["plan"]["total_steps"]
     progress = f"{run.status} at step {run.steps[-1]['step'] if run.steps else 0:,} of {total:,}"
-    score = f", top-1 {run.evals[-1]['top1']:.2f}" if run.evals else ""
+    score = f", {describe_scores(run.evals[-1], run.metrics)}" if run.evals else ""
     return tag(
         "section",
         tag("h3", _label(index, run.dir)),
-        facts([("Result", f"seed {run.config.seed}, {progress}{score}"), ("Training time", _duration(run.seconds))]),
+        facts(
+            [
+                ("Result", f"seed {run.config.seed}, {progress}{score}"),
+                ("Own parts", _pairs(parts_of(run.legs)) or None),
+                ("Training time", _duration(run.seconds)),
+            ]
+        ),
         *(_leg(leg, len(run.legs) > 1) for leg in run.legs),
         tag("details", tag("summary", "Config"), tag("pre", dump_config(run.config))),
     )

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xbench.compare.groups import precision_of, recipe_of
+from xbench.compare.groups import experiment_of, precision_of
+from xbench.compare.side import devices_of, in_turn
 from xbench.rundir.run import Run
 
 MOST_POINTS = 300  # in a curve, so that the page stays small however long the run
@@ -75,8 +76,8 @@ def curve(series: Series, log: str, field: str) -> Curve | None:
 
 
 def _experiment(run: Run) -> tuple[Any, ...]:
-    plan = run.legs[-1]["plan"]
-    return recipe_of(run), precision_of(run), plan["backend"], plan["device_name"], plan["devices"]
+    hardware = in_turn(f"{devices_of(leg)} ({leg['plan']['backend']})" for leg in run.legs)
+    return experiment_of(run), precision_of(run), hardware
 
 
 def _points(lines: list[dict[str, Any]], field: str) -> tuple[Values, Values]:

@@ -11,23 +11,32 @@ import xxhash
 from numpy.typing import NDArray
 from PIL import Image
 
+from xbench.data.arrays import Array
 from xbench.errors import UserError
 
 StoredImage = bytes | Image.Image | NDArray[np.uint8]
+#: A class label, or for the other tasks a row of numbers.
+Target = int | NDArray[np.float32]
 
 
 class Source(ABC):
     """Labelled images in a fixed order, read by position.
 
-    Stored labels count through the split's own classes; `relabel` translates them to `classes`.
+    Stored labels count through the split's own classes, and `label` translates them to `classes`.
     """
 
     #: Whether a fresh interpreter can rebuild this source from a pickle. If not, workers are forked.
     portable = True
+    target_array = Array((), "int64")
 
     def __init__(self, where: str, own_classes: Sequence[str], classes: Sequence[str] | None, *, named: bool) -> None:
-        self.classes = tuple(own_classes if classes is None else classes)
-        self._relabel = _relabelling(where, own_classes, self.classes, named)
+        self._where, self._stored_classes, self.named = where, own_classes, named
+        self.use_classes(own_classes if classes is None else classes)
+
+    def use_classes(self, classes: Sequence[str]) -> None:
+        """From now on, labels count through `classes`."""
+        self.classes = tuple(classes)
+        self._relabel = _relabelling(self._where, self._stored_classes, self.classes, self.named)
 
     @property
     @abstractmethod
@@ -51,6 +60,13 @@ class Source(ABC):
 
     def label(self, index: int) -> int:
         return int(self._relabel[self.stored_labels[index]])
+
+    def target(self, index: int) -> Target:
+        return self.label(index)
+
+    @property
+    def targets(self) -> NDArray[np.int64] | NDArray[np.float32]:
+        return self.labels
 
     @property
     def labels(self) -> NDArray[np.int64]:

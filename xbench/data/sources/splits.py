@@ -30,11 +30,6 @@ def open_split(data: DataConfig, split: Split, classes: Sequence[str] | None = N
     return _open(data, split, classes)
 
 
-def split_classes(data: DataConfig, split: Split) -> tuple[str, ...]:
-    """The split's own class names, whatever `data.class_map` says."""
-    return _open(data, split, None).classes
-
-
 def _open(data: DataConfig, split: Split, classes: Sequence[str] | None) -> Source:
     if not data.root:
         raise UserError("data.root is not set. Give the folder that holds train/ and val/: data.root=PATH.")

@@ -12,18 +12,35 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
     return (labels[:, None] == torch.arange(classes, dtype=labels.dtype, device=labels.device)).float()
 
 
-def mixed_targets(labels: Tensor, partner_labels: Tensor, lam: Tensor, classes: int, smoothing: float) -> Tensor:
+def as_rows(labels: Tensor, classes: int) -> Tensor:
+    """Class labels become one-hot, and rows of numbers stay as they are."""
+    return one_hot(labels, classes) if labels.ndim == 1 else labels
+
+
+def mixed_targets(
+    labels: Tensor, partner_labels: Tensor, lam: Tensor, classes: int, smoothing: float, answers: int | None = None
+) -> Tensor:
+    """`smoothing` is spread over the possible `answers`: by default the classes, and for a yes or no, two."""
     lam = lam[:, None]
-    mixed = one_hot(labels, classes) * lam + one_hot(partner_labels, classes) * (1 - lam)
-    return mixed * (1 - smoothing) + smoothing / classes
+    mixed = as_rows(labels, classes) * lam + as_rows(partner_labels, classes) * (1 - lam)
+    return mixed * (1 - smoothing) + smoothing / (answers or classes)
 
 
-def label_loss(logits: Tensor, targets: Tensor, settings: TrainConfig) -> Tensor:
+def label_loss(
+    logits: Tensor,
+    targets: Tensor,
+    settings: TrainConfig,
+    class_weights: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+) -> Tensor:
     if settings.loss == "ce":
-        return -(targets * logits.log_softmax(1)).sum(1)
+        weighted = targets if class_weights is None else targets * class_weights
+        return -(weighted * logits.log_softmax(1)).sum(1)
     if settings.bce_threshold is not None:
         targets = (targets > settings.bce_threshold).float()
-    per_class = binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    per_class = binary_cross_entropy_with_logits(
+        logits, targets, class_weights, reduction="none", pos_weight=pos_weight
+    )
     return per_class.sum(1) if settings.bce_sum else per_class.mean(1)
 
 

@@ -1,0 +1,64 @@
+"""From a stored image to its views, by the recipe's augmentation."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xbench.config.schema import ResolvedConfig
+from xbench.data import jpeg
+from xbench.data.augment.draws import Box, View, crop_box, draw_views
+from xbench.data.augment.erase import erase, noise_table
+from xbench.data.augment.pixels import render
+from xbench.data.decode import Pixels, decode_pixels
+from xbench.data.eval_crop import neutral_colour
+from xbench.data.sources.base import StoredImage
+
+
+class Views(Protocol):
+    def scope(self) -> AbstractContextManager:
+        """Encloses the work on a chunk."""
+
+    def draw(self, step: int, slots: NDArray[np.int64]) -> Sequence[Any]:
+        """What decides each slot's view."""
+
+    def load(self, stored: StoredImage, draws: Sequence[Any]) -> Any:
+        """Decode an image once for all its views. Raises OSError."""
+
+    def make(self, loaded: Any, draws: Sequence[Any]) -> list[NDArray[Any]]:
+        """For each draw `Pixels`, or normalised floats with channels first."""
+
+
+class AugmentedViews:
+    def __init__(self, config: ResolvedConfig) -> None:
+        self._config, self._size, self._fill = config, config.data.image_size, neutral_colour(config.data)
+        self._noise = noise_table(config.augment.erase_mode, config.data.mean, config.data.std)
+
+    def scope(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def draw(self, step: int, slots: NDArray[np.int64]) -> list[View]:
+        return draw_views(self._config.augment, self._size, self._config.seed, step, slots)
+
+    def load(self, stored: StoredImage, draws: Sequence[View]) -> tuple[Pixels, list[Box]]:
+        """An image, decoded at least as far down as its crops reach, and those crops."""
+        ratio = self._config.augment.crop_ratio
+        if isinstance(stored, bytes) and (header := jpeg.read_header(stored, self._config.data)):
+            boxes = [crop_box(view, header.height, header.width, ratio) for view in draws]
+            pixels = jpeg.decode_top(stored, header, max(box.top + box.height for box in boxes))
+            if pixels is not None:
+                return pixels, boxes
+        pixels = decode_pixels(stored, self._config.data)
+        return pixels, [crop_box(view, pixels.shape[0], pixels.shape[1], ratio) for view in draws]
+
+    def make(self, loaded: tuple[Pixels, list[Box]], draws: Sequence[View]) -> list[Pixels]:
+        pixels, boxes = loaded
+        return [self._augment(pixels, box, view) for box, view in zip(boxes, draws, strict=True)]
+
+    def _augment(self, pixels: Pixels, box: Box, view: View) -> Pixels:
+        pixels = render(pixels, box, view, self._size, self._fill)
+        for erasure in view.erasures:
+            erase(pixels, erasure, self._config.augment.erase_mode, self._noise)
+        return pixels

@@ -1,0 +1,61 @@
+"""Notes for the plan about settings that are allowed, but may not do what was meant."""
+
+from collections.abc import Iterator
+
+from xbench.config.batching import steps_per_epoch
+from xbench.config.plan import Hardware
+from xbench.config.preprocessing import published_config
+from xbench.config.scaling import scale
+from xbench.config.schema import SETTINGS, Config
+from xbench.data import Source
+from xbench.data.sources.items import ItemSource
+from xbench.device.precision import PURE_BF16_WARNING
+from xbench.train.schedule import Schedule
+from xbench.words import counted
+
+_FOR_LABELLED_IMAGES = ("augment.mixup", "augment.cutmix", "augment.label_smoothing")
+
+
+def cautions(config: Config, hardware: Hardware, train: Source | None) -> Iterator[str]:
+    if hardware.precision == "pure_bf16":
+        yield f"warning: {PURE_BF16_WARNING}"
+    if config.model.pretrained and "model" not in config.run.own_parts:
+        published_size = published_config(config.model.name)["input_size"][-1]
+        if published_size != config.data.image_size:
+            yield f"the weights were trained at {published_size} px; data.image_size=null uses that"
+    yield from _unused_settings(config, train)
+    if train is not None:
+        yield from _about_the_length(config, len(train))
+        if config.train.task == "multilabel" and train.targets.ndim == 1 and not isinstance(train, ItemSource):
+            yield "train.task=multilabel, but the data gives each image exactly one class"
+
+
+def _unused_settings(config: Config, train: Source | None) -> Iterator[str]:
+    defaults = Config()
+    changed = {key: setting for key, setting in SETTINGS.items() if setting.value(config) != setting.value(defaults)}
+    for part in config.run.own_parts:
+        if replaced := [key for key, setting in changed.items() if part in setting.replaced_by]:
+            yield f"your own {part} takes the place of {', '.join(replaced)}"
+    if isinstance(train, ItemSource):
+        augmenting = [
+            key for key, s in changed.items() if "transform" in s.replaced_by and not s.is_replaced_in(config)
+        ]
+        if unused := [*augmenting, *(key for key in _FOR_LABELLED_IMAGES if key in changed)]:
+            yield f"the task declares its own arrays, so these have no effect: {', '.join(unused)}"
+    elif config.train.task == "regress" and config.augment.label_smoothing:
+        yield "augment.label_smoothing has no effect on train.task=regress"
+
+
+def _about_the_length(config: Config, images: int) -> Iterator[str]:
+    train, decay = config.train, scale(config).ema_decay
+    per_epoch = steps_per_epoch(images, train.global_batch)
+    steps = per_epoch * train.epochs
+    if images < train.global_batch:
+        yield f"train.global_batch is larger than the {counted(images, 'training image')}, so a batch repeats some"
+    if Schedule(config, per_epoch).warmup_steps >= steps:
+        yield "the run ends within the warm-up, so the LR never reaches its peak"
+    if decay and not train.ema_warmup and decay**steps > 0.01:
+        yield (
+            f"warning: after {counted(steps, 'step')} the EMA is still {decay**steps:.0%} the initial weights; "
+            "lower train.ema_decay, or set train.ema_warmup=true"
+        )

@@ -1,0 +1,112 @@
+"""The one owner of what is saved, when, and in which order."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+from xbench.device.tracing import Tensors
+from xbench.errors import RunError
+from xbench.rundir import run
+from xbench.rundir.checkpoints import Checkpoint, checkpoint_path, prune, write_checkpoint
+from xbench.rundir.tensors import select_prefix, write_tensors
+from xbench.rundir.writer import RunWriter
+from xbench.train.journal import Journal
+from xbench.train.leaderboard import Leaderboard
+from xbench.train.observers.audience import Audience
+from xbench.train.state import EMA, MODEL
+from xbench.train.stepper import Stepper
+
+
+class Stateful(Protocol):
+    def snapshot(self) -> tuple[Tensors, dict[str, Any]]:
+        """Its tensors as copies on the CPU, and the rest of its state as JSON."""
+
+    def restore(self, checkpoint: Checkpoint) -> None: ...
+
+
+class Checkpointer:
+    """Every rank has one, and all call `save` together. Only that of rank 0 has a writer."""
+
+    def __init__(
+        self, step: Stepper, journal: Journal, leaderboard: Leaderboard, writer: RunWriter | None, audience: Audience
+    ) -> None:
+        self._parts: tuple[Stateful, ...] = (step, leaderboard, journal)
+        self._journal, self._leaderboard, self._writer, self._audience = journal, leaderboard, writer, audience
+        self._plan, self._world = step.plan, step.backend.world
+        self._thread = ThreadPoolExecutor(1, "xbench-checkpoint")
+        self._writing: Future | None = None
+        self._saved_at = time.monotonic()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for part in self._parts:
+            part.restore(checkpoint)
+
+    def is_overdue(self) -> bool:
+        minutes = self._plan.config.run.checkpoint_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def save(self, step: int, *, alone: bool = False) -> None:
+        """Log, then copy the state, and leave the writing to a thread.
+
+        `alone` waits for no other process, since after a failure they may be anywhere.
+        """
+        self._journal.flush()
+        tensors: Tensors = {}
+        state: dict[str, Any] = {}
+        for part_tensors, part_state in (part.snapshot() for part in self._parts):
+            tensors |= part_tensors
+            state |= part_state
+        if alone:
+            _check_finite(tensors, step)
+        else:
+            self._world.from_main(lambda: _check_finite(tensors, step))
+        if self._writer:
+            self._wait()
+            best = self._leaderboard.best
+            self._writing = self._thread.submit(self._write, Checkpoint(step, tensors, state), best and best["step"])
+            if self._audience.listens_to("on_save"):
+                self._wait()
+                self._audience.tell("on_save", step, checkpoint_path(self._writer.dir / run.CHECKPOINTS, step))
+        self._saved_at = time.monotonic()
+
+    def raise_if_failed(self) -> None:
+        """Without waiting for a write that is still under way."""
+        if self._writing and self._writing.done():
+            self._wait()
+
+    def close(self) -> None:
+        """Wait for the last write."""
+        try:
+            self._wait()
+        finally:
+            self._thread.shutdown()
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing and self._writer:
+            with self._writer.disk_errors():
+                writing.result()
+
+    def _write(self, checkpoint: Checkpoint, best_step: Any) -> None:
+        """The checkpoint comes after the logs and weights, so if it is on the disk, they are too."""
+        writer, step = self._writer, checkpoint.step
+        assert writer and self._plan.steps_per_epoch
+        writer.sync_logs()
+        header = {
+            "step": step,
+            "epoch": step // self._plan.steps_per_epoch,
+            "classes": writer.manifest["data"]["classes"],
+        }
+        for name, prefix in ((run.WEIGHTS, MODEL), (run.EMA_WEIGHTS, EMA)):
+            if weights := select_prefix(prefix, checkpoint.tensors):
+                write_tensors(writer.dir / name, weights, header)
+        write_checkpoint(writer.dir / run.CHECKPOINTS, checkpoint, header)
+        writer.record_save(step, best_step)
+        prune(writer.dir / run.CHECKPOINTS, self._plan.config.run.keep_checkpoints, best_step)
+
+
+def _check_finite(tensors: Tensors, step: int) -> None:
+    """A step's loss is computed before its update, so the log cannot vouch for the weights after it."""
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
+            raise RunError(f"{name} is not finite after step {step}, so it was not saved. Try a lower optim.lr")

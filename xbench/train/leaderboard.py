@@ -1,0 +1,37 @@
+"""A run's latest evaluation, and its best."""
+
+import math
+from typing import Any
+
+from xbench.device.tracing import Tensors
+from xbench.metrics import Metric
+from xbench.rundir.checkpoints import Checkpoint
+from xbench.rundir.run import Line
+
+
+class Leaderboard:
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+        self.best: Line | None = None
+        self.last: Line | None = None
+
+    def add(self, line: Line) -> bool:
+        """Returns whether this is the best so far. Of two that tie, the earlier stays."""
+        self.last = line
+        if self._merit(line) <= self._merit(self.best):
+            return False
+        self.best = line
+        return True
+
+    def snapshot(self) -> tuple[Tensors, dict[str, Any]]:
+        return {}, {"best": self.best, "last_eval": self.last}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.best, self.last = checkpoint.state["best"], checkpoint.state["last_eval"]
+
+    def _merit(self, line: Line | None) -> float:
+        """The lowest for a NaN, and for a line from before the run had this metric."""
+        value = (line or {}).get(self._metric.name, math.nan)
+        if math.isnan(value):
+            return -math.inf
+        return value if self._metric.higher_is_better else -value

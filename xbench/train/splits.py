@@ -1,0 +1,97 @@
+"""Opening the training and validation data, in the form that the task needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xbench.config.schema import Config
+from xbench.config.stored import is_run
+from xbench.data import Source, open_split
+from xbench.data.arrays import Declaration, checked_declaration
+from xbench.data.sources.dataset import DatasetSource, NumbersSource, list_labels, numbered
+from xbench.data.sources.items import ItemSource
+from xbench.errors import UserError
+from xbench.rundir import Run
+from xbench.rundir.manifest import DataRecord
+from xbench.tasks import Task
+from xbench.train.parts import Parts
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Source
+    val: Source
+
+    def describe(self) -> DataRecord:
+        return {
+            "classes": list(self.train.classes),
+            "train": {"images": len(self.train), "fingerprint": self.train.fingerprint},
+            "val": {"images": len(self.val), "fingerprint": self.val.fingerprint},
+        }
+
+
+def open_splits(config: Config, parts: Parts, *, inherit_names: bool = True) -> Splits:
+    """Without `inherit_names`, a Subset's classes are numbered, not named as in the data set that it is part of."""
+    if (parts.train_set is None) != (parts.val_set is None):
+        raise UserError("give both train_set and val_set, or neither")
+    if parts.train_set is None:
+        train = open_root(config, parts.task, "train")
+        return Splits(train, open_root(config, parts.task, "val", train.classes))
+    train = open_dataset(config, parts.task, parts.train_set, None, inherit_names=inherit_names)
+    return Splits(train, open_dataset(config, parts.task, parts.val_set, train.classes, inherit_names=inherit_names))
+
+
+def began_with_numbered_classes(config: Config) -> bool:
+    """Whether `run.dir` holds a run that knows its classes by number, and so must go on without their names."""
+    classes = Run.open(config.run.dir).classes if config.run.dir and is_run(config.run.dir) else []
+    return bool(classes) and classes == numbered(len(classes))
+
+
+def declared_arrays(task: Task | None) -> Callable[[int], Declaration] | None:
+    """For an image size, the arrays that a task declares. None if it takes xbench's own batches."""
+    if task is None or type(task).arrays is Task.arrays:
+        return None
+    return lambda size: checked_declaration(task.arrays(size))
+
+
+def open_root(config: Config, task: Task | None, split: Any, classes: Sequence[str] | None = None) -> Source:
+    if declared_arrays(task):
+        raise UserError("the task declares its own arrays, which data.root does not hold; give train_set and val_set")
+    if config.train.task == "regress":
+        raise UserError(
+            "train.task=regress needs numbers for each image, and data.root holds classes. "
+            "Give xbench.fit a train_set and a val_set of (image, numbers)"
+        )
+    return open_split(config.data, split, classes)
+
+
+def open_dataset(
+    config: Config, task: Task | None, dataset: Any, classes: Sequence[str] | None, *, inherit_names: bool = True
+) -> Source:
+    if declare := declared_arrays(task):
+        if config.train.sampling == "balanced":
+            raise UserError("train.sampling=balanced needs class labels, which a task's own arrays lack; use shuffle")
+        return ItemSource(dataset, declare)
+    if isinstance(dataset, DatasetSource):
+        dataset, listed, classes = dataset.dataset, dataset.listed, classes or dataset.classes
+    elif isinstance(dataset, Source):
+        raise UserError("train_set and val_set are data sets of your own; for a split of data.root, leave them out")
+    else:
+        listed = list_labels(dataset)
+    named = inherit_names or hasattr(dataset, "classes")
+    is_class = listed.ndim == 1 and listed.dtype.kind in "iu"
+    if is_class and config.train.task != "regress":
+        return DatasetSource(dataset, listed, classes, named=named)
+    if config.train.task == "classify":
+        raise UserError(
+            f"train.task=classify needs one integer label for each item, but the first has {listed[0]}. "
+            "For rows of 0 and 1 set train.task=multilabel, and for numbers train.task=regress"
+        )
+    if config.train.task == "multilabel" and len(odd := np.argwhere(~np.isin(listed, (0, 1)))):
+        raise UserError(
+            f"train.task=multilabel needs a row with 0 or 1 for every class, but item {odd[0, 0]} has "
+            f"{listed[odd[0, 0]]}. Turn a list of class numbers into such a row"
+        )
+    return NumbersSource(dataset, listed, classes, named=named)

@@ -1,0 +1,181 @@
+"""The one place where a run is assembled, for `fit`, `evaluate`, `parity`, the benchmarks and the tests."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import nn
+
+from xbench.config import Config, ResolvedConfig, resolve
+from xbench.config.plan import Plan
+from xbench.config.scaling import scale
+from xbench.config.schema import PARTS, SETTINGS, flatten
+from xbench.data import Source, TrainLoader, check_policy
+from xbench.device import Backend, open_backend, preview
+from xbench.errors import UserError
+from xbench.model.build import Built, build_model, start_from
+from xbench.model.trained import load_teacher
+from xbench.model.weights import read_weights
+from xbench.rundir.identity import describe_parts, differences, identity
+from xbench.rundir.manifest import PartRecord
+from xbench.rundir.tensors import digest
+from xbench.tasks import Task
+from xbench.train.evaluator import Evaluator
+from xbench.train.feed import Feed
+from xbench.train.objective import Teacher
+from xbench.train.observers.trackers import check_trackers
+from xbench.train.optimizer import build_optimizer, optimizer_class
+from xbench.train.parts import Parts
+from xbench.train.prepare import Prepared, prepare
+from xbench.train.schedule import Schedule
+from xbench.train.splits import Splits, began_with_numbered_classes, open_root, open_splits
+from xbench.train.stepper import Stepper
+
+_NO_PARTS = Parts()
+
+
+class Trainer:
+    """A config and a script's parts on an open backend.
+
+    The data is opened when it is first needed. `build` makes the rest: the plan, the step and the evaluator.
+    """
+
+    prepared: Prepared
+    initial_weights: str  # their hash
+    step: Stepper
+    schedule: Schedule
+    total_steps: int
+    evaluator: Evaluator
+
+    def __init__(self, config: ResolvedConfig, parts: Parts, backend: Backend) -> None:
+        self.config, self.parts, self.backend = config, parts, backend
+
+    @classmethod
+    @contextmanager
+    def open(cls, config: Config, parts: Parts = _NO_PARTS, *, needed: tuple[str, ...] = PARTS) -> Iterator[Self]:
+        """Start the backend and join the other processes. A stored config must be given its `needed` parts again."""
+        resolved = checked(parts.applied_to(config, needed))
+        with open_backend(resolved) as backend:
+            yield cls(resolved, parts, backend)
+
+    @classmethod
+    @contextmanager
+    def ready(cls, config: Config, parts: Parts = _NO_PARTS) -> Iterator[Self]:
+        """`open` and `build`, for steps outside a run directory."""
+        with cls.open(config, parts) as trainer:
+            trainer.check_ranks_agree()
+            trainer.build()
+            yield trainer
+
+    @cached_property
+    def splits(self) -> Splits:
+        own_data, world = self.parts.train_set is not None, self.backend.world
+        numbered = own_data and world.from_main(lambda: began_with_numbered_classes(self.config))
+        return open_splits(self.config, self.parts, inherit_names=not numbered)
+
+    @cached_property
+    def own_model(self) -> Built | None:
+        return self.parts.build_model(self.config.seed)
+
+    @cached_property
+    def part_records(self) -> dict[str, PartRecord]:
+        return self.parts.records(self.own_model.module if self.own_model else None)
+
+    @property
+    def plan(self) -> Plan:
+        return self.step.plan
+
+    def check_ranks_agree(self) -> None:
+        """A module may hold its rank or its device, so the ranks' models are compared by name."""
+        parts = describe_parts(self.part_records)
+        if "model" in parts:
+            parts["model"] = self.part_records["model"]["name"]
+        local = {key: value for key, value in flatten(self.config).items() if not SETTINGS[key].per_node}
+        local |= identity(self.config, self.splits.describe(), parts) | {"the precision": self.backend.precision.name}
+        first, *others = self.backend.world.gather(local)
+        for rank, other in enumerate(others, 1):
+            if changes := differences(first, other):
+                raise UserError(f"rank 0 and rank {rank} differ; give all the same command and data:{changes}")
+
+    def build(self, *, load_weights: bool = True) -> None:
+        """Without `load_weights` none are read, since a checkpoint is about to replace them."""
+        config, backend, train, val = self.config, self.backend, self.splits.train, self.splits.val
+        self.prepared = prepared = prepare(config, backend.hardware, self._model(load_weights), self.parts, train, val)
+        self.initial_weights = self._share_weights(prepared.model.module)
+        teacher = None
+        if config.distill.kind != "none":
+            teacher = Teacher(load_teacher(config), train.classes, prepared.outputs, backend)
+        self.step = Stepper(prepared, teacher, backend)
+        assert self.plan.steps_per_epoch and self.plan.total_steps
+        self.schedule, self.total_steps = Schedule(config, self.plan.steps_per_epoch), self.plan.total_steps
+        replay = self.plan.replay is not None
+        self.evaluator = self.evaluator_of(val, prepared.task, prepared.feed, rows=self.plan.cut.rows, replay=replay)
+        if replay and (reason := self.evaluator.why_not_replayed(self.step.model)):
+            self.step.note(f"evaluation is traced anew for each batch, which is slower, since {reason}")
+
+    def batches(self, steps: range) -> TrainLoader:
+        """This process's share of each step's batch. Use it in a `with`."""
+        backend = self.backend
+        return TrainLoader(
+            self.config,
+            self.splits.train,
+            steps,
+            self.plan.cut.slots(backend.world.rank),
+            workers=backend.hardware.workers,
+            pin_memory=backend.pin_memory,
+            transform=self.parts.transform,
+        )
+
+    def evaluator_of(self, source: Source, task: Task, feed: Feed, *, rows: int, replay: bool) -> Evaluator:
+        return Evaluator(self.config, source, task, feed, self.backend, rows=rows, replay=replay)
+
+    def _model(self, load_weights: bool) -> Built:
+        settings, classes, own = self.config.model, self.splits.train.classes, self.own_model
+        if own is None:
+            if not (classes or settings.num_classes):
+                raise UserError("the data set has no .classes, so set model.num_classes to the model's outputs")
+            return build_model(self.config, classes, load=load_weights)
+        if not (load_weights and settings.checkpoint):
+            return own
+        notes = start_from(own.module, read_weights(settings.checkpoint, settings.checkpoint_ema), classes)
+        return Built(own.module, own.notes + notes)
+
+    def _share_weights(self, module: nn.Module) -> str:
+        """Give every rank the weights of rank 0 (a script's own module may differ), and return their hash."""
+        world = self.backend.world
+        hashes = world.gather(digest(module.state_dict()))
+        if len(set(hashes)) > 1:
+            module.load_state_dict(world.from_main(module.state_dict))
+        return hashes[0]
+
+
+def checked(config: Config) -> ResolvedConfig:
+    """The resolved config, after the checks that need neither data nor devices."""
+    check_policy(config.augment)
+    check_trackers(config)
+    optimizer_class(config.optim.name)
+    scale(config)
+    return resolve(config)
+
+
+def dry_run(config: Config, devices: int | None = None) -> Plan:
+    """The plan, without the devices; and without the data, unless that is at hand."""
+    resolved, root = checked(_NO_PARTS.applied_to(config)), config.data.root
+    at_hand = root == "demo" or (root is not None and Path(root).expanduser().is_dir())
+    train = open_root(resolved, None, "train") if at_hand else None
+    hardware = preview(resolved, devices)
+
+    def plan() -> Prepared:
+        built = build_model(resolved, train.classes if train else None, load=False)
+        return prepare(resolved, hardware, built, _NO_PARTS, train, None)
+
+    try:
+        with torch.device("meta"):  # shapes alone
+            prepared = plan()
+    except (UserError, RuntimeError, TypeError):  # some models read values as they are built or run
+        prepared = plan()
+    build_optimizer(resolved, prepared.model.module)
+    return prepared.plan
