@@ -1,6 +1,7 @@
 """The step against plain PyTorch loops."""
 
 import math
+from collections import Counter
 
 import pytest
 import timm
@@ -8,6 +9,8 @@ import timm.optim
 import torch
 from timm.data.mixup import one_hot
 from timm.loss import BinaryCrossEntropy, SoftTargetCrossEntropy
+from timm.models.resnet import BasicBlock, Bottleneck
+from timm.models.vision_transformer import Block
 from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torch.nn import functional as F
@@ -100,12 +103,20 @@ def test_clipping_comes_after_the_reduction(tmp_path):
     assert_close_weights(train_on(2, tmp_path, *settings).weights(), weights, 1e-5)
 
 
+def train_and_count_block_calls(folder, *overrides):
+    calls = Counter()
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: calls.update([module])):
+        run = train(folder, *overrides)
+    return run, [count for module, count in calls.items() if isinstance(module, Block | BasicBlock | Bottleneck)]
+
+
 @pytest.mark.parametrize("model", [DROPOUT, RESNET], ids=["vit", "resnet"])
-def test_gradient_checkpointing_changes_nothing(tmp_path, model):
+def test_gradient_checkpointing_runs_each_block_again_and_changes_no_bit(tmp_path, model):
     settings = (*model, "train.stop_at_step=4", "train.micro_batch=16")
-    assert_same_bits(
-        train(tmp_path / "b", *settings, "train.grad_checkpointing=true"), train(tmp_path / "a", *settings)
-    )
+    plain, plain_calls = train_and_count_block_calls(tmp_path / "a", *settings)
+    run, calls = train_and_count_block_calls(tmp_path / "b", *settings, "train.grad_checkpointing=true")
+    assert {ours - theirs for ours, theirs in zip(calls, plain_calls, strict=True)} == {8}  # 4 steps of 2 passes
+    assert_same_bits(run, plain)
 
 
 def test_layer_decay_scales_each_blocks_update(tmp_path):
