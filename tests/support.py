@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
+from safetensors.torch import load_file
 
 from xbench import Run, fit, load_config
 from xbench.train.parts import Parts
@@ -157,6 +158,20 @@ def assert_same_bits(run, reference):
     assert ours.keys() == theirs.keys()
     assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
     assert run.steps == reference.steps
+
+
+def assert_close_updates(run, reference, first, last, tolerance):
+    """Compare how the weights moved between two checkpoints, since a few steps leave the weights themselves alike."""
+    ours, theirs = _updates(run, first, last), _updates(reference, first, last)
+    error = ((ours - theirs).norm() / theirs.norm()).item()
+    assert error <= tolerance, f"the updates differ by {error:.2g} of their size"
+
+
+def _updates(run, first, last):
+    before, after = (load_file(run.dir / "checkpoints" / f"step-{step:08d}.safetensors") for step in (first, last))
+    # Only matrices and kernels: BatchNorm's statistics move without the optimiser, and would drown the rest.
+    names = sorted(name for name in after if name.startswith("model/") and after[name].ndim > 1)
+    return torch.cat([(after[name].double() - before[name].double()).flatten() for name in names])
 
 
 def assert_close_weights(ours, theirs, tolerance):

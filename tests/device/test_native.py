@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional as F
 
-from tests.support import DROPOUT, RESNET, Child, assert_lockstep, in_world, tiny, train
+from tests.support import DROPOUT, RESNET, Child, assert_close_updates, assert_lockstep, in_world, tiny, train
 from xbench import UserError, open_backend
 from xbench.device import native
 from xbench.rundir.checkpoints import read_checkpoint
@@ -37,10 +37,12 @@ def test_bf16_matmul_rounds_operands_forward_and_backward():
 
 @pytest.mark.parametrize("model", [(), RESNET], ids=["vit", "resnet"])
 @pytest.mark.parametrize("precision", ["bf16_matmul", "amp_bf16", "pure_bf16"])
-def test_each_precision_rounds_a_little_and_keeps_its_types(tmp_path, precision, model):
-    settings = (*model, "train.stop_at_step=2", "train.ema_decay=0.9")
+def test_each_precision_rounds_a_little_updates_the_weights_and_keeps_its_types(tmp_path, precision, model):
+    settings = (*model, "train.stop_at_step=2", "train.ema_decay=0.9", "run.checkpoint_steps=1")
+    settings += ("schedule.warmup_steps=1", "optim.lr=2")  # a second update too large for bf16 to round away
     run, exact = train(tmp_path / "a", *settings, f"device.precision={precision}"), train(tmp_path / "b", *settings)
     assert_lockstep(run, exact, 0.03)
+    assert_close_updates(run, exact, 1, 2, 0.15)
     assert run.steps[0]["loss"] != exact.steps[0]["loss"]
     assert run.steps[0]["grad_norm"] == pytest.approx(exact.steps[0]["grad_norm"], rel=0.05)
     tensors = read_checkpoint(run.dir / "checkpoints" / "step-00000002.safetensors").tensors

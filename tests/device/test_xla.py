@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.device.test_native import rounded_products
-from tests.support import DROPOUT, ROOT, Child, assert_lockstep, on_xla, open_step, tiny, train
+from tests.support import DROPOUT, ROOT, Child, assert_close_updates, assert_lockstep, on_xla, open_step, tiny, train
 from xbench import Run, UserError, fit, load_config, open_backend
 from xbench.config.load import RECIPES
 from xbench.device import preview
@@ -104,15 +104,32 @@ def test_every_recipe_steps_on_the_cpu(name, teacher, tmp_path):
 
 @pytest.mark.xla
 @pytest.mark.parametrize("name", NAMES)
-def test_every_recipe_steps_on_xla_with_a_flat_compile_count(name, teacher, tmp_path):
+def test_every_recipe_steps_on_xla_as_on_the_cpu_with_a_flat_compile_count(name, teacher, tmp_path):
+    settings = ("run.checkpoint_steps=1", "run.keep_checkpoints=7")
+    if "patch16" not in load_config(name).model.name:
+        # BatchNorm over a few values, a high LR and a ReLU's kink blow rounding up, even from CPU to CPU.
+        settings += ("data.image_size=64", "optim.lr=1e-4", "model.args.act_layer=silu")
     seen, fallbacks, result = on_xla(
-        2, watched_fit, small_recipe(name, tmp_path / "xla", teacher, "device.backend=xla")
+        2, watched_fit, small_recipe(name, tmp_path / "xla", teacher, *settings, "device.backend=xla")
     )
+    run = Run.open(result.dir)
     assert len({compiles for compiles, _ in seen}) == 1
-    assert Run.open(result.dir).legs[0]["plan"]["tracing"] == "the step is traced once and replayed"
+    assert run.legs[0]["plan"]["tracing"] == "the step is traced once and replayed"
     assert fallbacks == []
-    on_cpu = fit(small_recipe(name, tmp_path, teacher, "device.backend=cpu", "train.stop_at_step=1"), quiet=True)
-    assert Run.open(result.dir).steps[0]["loss"] == pytest.approx(Run.open(on_cpu.dir).steps[0]["loss"], rel=5e-5)
+
+    config = small_recipe(name, tmp_path, teacher, *settings, "device.backend=cpu", "train.stop_at_step=3")
+    on_cpu = Run.open(fit(config, quiet=True).dir)
+    losses = [line["loss"] for line in run.steps[:3]]
+    assert losses == pytest.approx([line["loss"] for line in on_cpu.steps], rel=5e-5)
+    assert_close_updates(run, on_cpu, 1, 3, 5e-3)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("activation", ["relu", "relu6"])
+def test_the_convolutional_recipes_own_activations_do_not_fall_back(activation, tmp_path):
+    settings = (f"model.args.act_layer={activation}", "device.backend=xla", "train.stop_at_step=2")
+    seen, fallbacks, _ = on_xla(2, watched_fit, small_recipe("resnet50", tmp_path, None, *settings))
+    assert (len({compiles for compiles, _ in seen}), fallbacks) == (1, [])
 
 
 def traced_step(*overrides):
