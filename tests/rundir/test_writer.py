@@ -8,7 +8,7 @@ import pytest
 import timm
 
 from tests.data.support import write_folder
-from tests.support import ROOT, TINY, Child, train
+from tests.support import ROOT, TINY, Child, assert_same_bits, train
 from xbench import Run, UserError
 from xbench.rundir.run import read_lines
 
@@ -45,6 +45,22 @@ def test_unreadable_files_are_logged_and_too_many_end_the_run_without_losing_it(
     messages = [line["message"] for line in read_lines(run.dir / "unreadable.jsonl")]
     assert len(messages) == 3
     assert all(any(path.name in message for message in messages) for path in broken)
+
+
+def test_a_save_between_logging_points_loses_no_log_line(tmp_path):
+    """A run that resumes with too many unreadable files stops again after one step, and saves it."""
+    for split in ("train", "val"):
+        write_folder(tmp_path / "data" / split, per_class=4)
+    for path in sorted((tmp_path / "data").glob("train/class2/*"))[:2]:
+        path.write_bytes(b"junk")
+    settings = (f"data.root={tmp_path / 'data'}", "train.global_batch=12", "train.epochs=6", "train.eval_every=6")
+    settings += ("run.log_every=3",)
+    for _ in range(2):
+        with pytest.raises(UserError, match="2 training files are unreadable"):
+            train(tmp_path / "run", *settings, "data.max_unreadable=1")
+    resumed = train(tmp_path / "run", *settings)
+    assert [line["step"] for line in resumed.steps] == [1, 2, 3, 4, 5, 6]
+    assert_same_bits(resumed, train(tmp_path / "straight", *settings))
 
 
 def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
