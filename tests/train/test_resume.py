@@ -135,7 +135,7 @@ def test_the_stored_config_repeats_the_run(tmp_path, monkeypatch):
     assert_same_bits(Run.open(again.dir), first)
 
 
-def test_sigkill_at_random_moments(tmp_path):
+def test_sigkill_at_random_moments_and_during_saves(tmp_path):
     settings = [*SETTINGS, "train.epochs=2"]
     report = kill_repeatedly(tmp_path / "killed", settings, kills=4, seed=0)
     fit(load_config(None, [*settings, f"run.dir={tmp_path / 'straight'}"]), quiet=True)
@@ -143,6 +143,7 @@ def test_sigkill_at_random_moments(tmp_path):
     assert_same_bits(killed, straight)
     assert killed.evals == straight.evals
     assert report["kills"] == 4
+    assert report["during_a_save"] >= 2  # in a checkpoint and in the weights; the other two may be by chance
     assert not list(killed.dir.rglob("*.partial"))
 
 
