@@ -1,18 +1,22 @@
+import io
 import json
 import shutil
+import sys
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.data.support import PREPROCESSING
+from tests.support import Child, on_xla
 from xbench.cli import main
 from xbench.device.survey import BackendStatus
 
 
 @pytest.fixture(autouse=True)
 def backends(monkeypatch):
-    """Probing for real would start the XLA runtime inside the test process."""
+    """Probing for real would start the XLA runtime inside the test process. A child process is not patched."""
     statuses = [BackendStatus("cpu", True, "2 threads"), BackendStatus("cuda", False, "no kernels for sm_120")]
     monkeypatch.setattr("xbench.cli.doctor.survey", lambda: statuses)
 
@@ -27,6 +31,29 @@ def test_without_a_config(capsys):
     output = capsys.readouterr().out
     assert f"numpy {np.__version__}" in output
     assert "cuda: not available. no kernels for sm_120" in output
+
+
+def surveyed_backends(*missing_packages):
+    for name in missing_packages:
+        sys.modules[name] = None  # makes importing it fail, as when it is not installed
+    with redirect_stdout(io.StringIO()) as output:
+        assert main(["doctor", "--json"]) == 0
+    return {backend["name"]: backend for backend in json.loads(output.getvalue())["backends"]}
+
+
+def test_the_real_survey_says_why_a_backend_does_not_work():
+    found = Child(surveyed_backends, "torch_xla", CUDA_VISIBLE_DEVICES="").result()
+    assert {name: backend["works"] for name, backend in found.items()} == {"cpu": True, "cuda": False, "xla": False}
+    assert "threads" in found["cpu"]["detail"]
+    assert "device.backend=cuda, but" in found["cuda"]["detail"]
+    assert "`xla` extra" in found["xla"]["detail"]
+
+
+@pytest.mark.xla
+def test_the_real_survey_starts_xla_and_counts_its_devices():
+    xla = on_xla(3, surveyed_backends, PJRT_DEVICE="CPU")["xla"]
+    assert xla["works"], xla["detail"]
+    assert xla["detail"].startswith("3 x CPU, torch_xla ")
 
 
 def test_healthy_data(root, capsys):
