@@ -213,6 +213,8 @@ def test_torchvisions_sparse_ema_forgets_at_the_same_rate():
         ("timm", "--output out", {"run.dir": "out/resnet50"}),
         ("timm", "--no-aug --reprob 0.5", {"augment.hflip": 0, "augment.erase_prob": 0, "augment.color_jitter": 0}),
         ("deit", "--no-model-ema --no-repeated-aug", {"train.ema_decay": None, "augment.repeats": 1}),
+        ("timm", "--opt lamb", {"optim.eps": 1e-6}),
+        ("deit", "--opt lamb", {"optim.eps": 1e-8}),
         ("deit", "--aa ''", {"augment.policy": None, "augment.color_jitter": 0.3}),
         ("deit", "--ThreeAugment", {"augment.policy": "3a", "augment.erase_prob": 0}),
         ("deit", "--batch 8 --finetune a.pth", {"train.global_batch": 32, "model.checkpoint": "a.pth"}),
@@ -261,17 +263,19 @@ def test_precision_without_amp_depends_on_where_it_ran(command, precision):
         ("deit", GPU_COMMAND, None, "give --world-size"),
         ("deit", "torchrun --nproc_per_node=gpu main.py", None, "give --world-size"),
         ("deit", "", 0, "--world-size must be 1 or more"),
-        ("deit", "--cosub", 1, "--cosub changes the result"),
-        ("deit", "--no-train-mode", 1, "--no-train-mode changes the result"),
-        ("deit", "--input-size 32", 1, "--input-size 32"),
-        ("deit", "--eval", 1, "xbench eval"),
+        ("deit", "--cosub", 1, "^xbench does not support the flag --cosub; remove it, though the run will"),
+        ("deit", "--no-train-mode", 1, "^xbench does not support the flag --no-train-mode;"),
+        ("deit", "--input-size 32", 1, "^at --input-size 32 DeiT switches to a padded crop"),
+        ("deit", "--eval", 1, "^xbench does not support the flag --eval; use `xbench eval`"),
         ("deit", "stray", 1, "'stray' belongs to no flag"),
-        ("timm", "--sched tanh", 1, "--sched tanh .* use cosine or step"),
-        ("timm", "--aa v0", 1, "--aa v0 changes the result"),
-        ("timm", "--lr-noise 0.4 0.9", 1, "--lr-noise"),
+        ("timm", "--sched tanh", 1, "^xbench has no equivalent of --sched tanh; use cosine or step"),
+        ("timm", "--aa v0", 1, "^xbench has no equivalent of --aa v0; use a RandAugment"),
+        ("timm", "--in-chans 1", 1, "^xbench has no equivalent of --in-chans 1; every image is read as RGB"),
+        ("timm", "--aug-repeats 2.5", 1, "a whole number of times, so --aug-repeats cannot be 2.5"),
+        ("timm", "--lr-noise 0.4 0.9", 1, "^xbench does not support the flag --lr-noise;"),
         ("timm", "--head-init-bias 0", 1, "--head-init-bias"),
         ("timm", "--clip-mode agc", 1, "--clip-mode agc"),
-        ("timm", "--input-size 3 64 32", 1, "--input-size 3 64 32"),
+        ("timm", "--input-size 3 64 32", 1, "only on square RGB images, and --input-size 3 64 32 is not"),
         ("timm", "--resume last.pth.tar", 1, "run.dir"),
         ("timm", "--weigth-decay 0.1", 1, "did you mean --weight-decay"),
         ("timm", "--lr fast", 1, "--lr: invalid float"),
@@ -279,15 +283,24 @@ def test_precision_without_amp_depends_on_where_it_ran(command, precision):
         ("timm", "--drop-path 2", 1, "--drop-path: model.drop_path must be"),
         ("timm", "epochs=3", 1, "did you mean train.epochs"),
         ("timm", "one two", 1, "'two' belongs to no flag"),
-        ("torchvision", "--auto-augment ta_wide", 1, "--auto-augment ta_wide"),
-        ("torchvision", "--norm-weight-decay 0", 1, "set both to 0"),
-        ("torchvision", "--lr-warmup-epochs 5", 1, "--lr-warmup-method constant"),
-        ("torchvision", "--model alexnet", 1, "--model alexnet"),
+        ("torchvision", "--auto-augment ta_wide", 1, "^xbench does not support the flag --auto-augment;"),
+        ("torchvision", "--norm-weight-decay 0", 1, "decays norms and biases together.* --bias-weight-decay to 0"),
+        ("torchvision", "--lr-warmup-epochs 5", 1, "only a linear warm-up, and this command's is constant"),
+        ("torchvision", "--model alexnet", 1, "knows none with the same layers as torchvision's alexnet"),
+        ("torchvision", "--weights DEFAULT", 1, "knows none for resnet18 with --weights DEFAULT"),
     ],
 )
 def test_mistakes_name_the_flag(trainer, command, world_size, message):
     with pytest.raises(UserError, match=message):
         config_of(trainer, command, world_size)
+
+
+def test_the_advice_for_a_torchvision_model_that_timm_lacks_works():
+    with pytest.raises(UserError) as refusal:
+        config_of("torchvision", "--model vit_b_16")
+    advice = str(refusal.value).partition("replace --model with ")[2]
+    model = config_of("torchvision", advice.replace("NAME", "test_vit")).model
+    assert isinstance(timm.create_model(model.name, **model.args), timm.models.VisionTransformer)
 
 
 @pytest.mark.parametrize("trainer", ["deit", "timm", "torchvision"])
@@ -345,7 +358,7 @@ def test_args_yaml_equals_its_flags_and_yields_to_typed_ones(tmp_path):
     ("content", "message"),
     [
         ("mixpu: 0.8", "unknown key 'mixpu'; did you mean mixup"),
-        ("jsd: true", "--jsd-loss changes the result"),
+        ("jsd: true", "does not support the flag --jsd-loss"),
         ("lr: 0,1", "lr holds '0,1'"),
         ("amp: maybe", "amp holds 'maybe'"),
         ("input_size: [224]", "input_size holds"),

@@ -3,11 +3,13 @@
 import re
 from argparse import Namespace
 
+from xbench.errors import UserError
 from xbench.importing import timm_parts
 from xbench.importing.draft import IMAGENET_NORMALISATION, Draft, set_batch, set_device, set_fp16
-from xbench.importing.flags import Flag, choice, harmless, refused, unsupported, with_defaults
+from xbench.importing.flags import Flag, choice, harmless, refused, unsupported_flag, with_defaults
 
 FLAGS = (
+    # The defaults in which DeiT's main.py departs from timm's train.py.
     *with_defaults(
         timm_parts.FLAGS,
         model="deit_base_patch16_224",
@@ -15,7 +17,7 @@ FLAGS = (
         seed=0,
         drop_path=0.1,
         opt="adamw",
-        opt_eps=1e-8,
+        opt_eps=1e-8,  # for every optimiser, where timm leaves each its own: LAMB's is 1e-6
         weight_decay=0.05,
         lr=5e-4,
         warmup_lr=1e-6,
@@ -61,9 +63,12 @@ _PUBLISHED_TEACHER = "https://dl.fbaipublicfiles.com/deit/regnety_160-a5fe301d.p
 
 def translate(draft: Draft, args: Namespace) -> None:
     if args.input_size <= 32:
-        raise unsupported(f"--input-size {args.input_size}, which switches DeiT to a padded crop,", "use 33 or more")
+        raise UserError(
+            f"at --input-size {args.input_size} DeiT switches to a padded crop, which xbench does not have; "
+            "use a size of 33 or more"
+        )
     if not args.train_mode:
-        raise unsupported("--no-train-mode", "remove it, and turn stochastic depth off with --drop-path 0")
+        raise unsupported_flag("--no-train-mode", "remove it, and turn stochastic depth off with --drop-path 0")
     draft.values["model.name"] = re.sub(r"^deit_(\w+_patch\d+)_LS$", r"deit3_\1_224", args.model)
     draft.values |= {"data.val_split": "val", "data.interpolation": "bicubic", **IMAGENET_NORMALISATION}
     set_batch(draft, args.batch_size)

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from xbench.errors import UserError, did_you_mean
 
+_TRAIN_WITHOUT = "remove it, though the run will then differ from the original"
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -38,9 +40,9 @@ def harmless(names: str, type: Callable[[str], Any] = str, nargs: str | int | No
 
 
 def refused(
-    spellings: str, type: Callable[[str], Any], *idle: Any, nargs: str | int | None = None, fix: str = "remove it"
+    spellings: str, type: Callable[[str], Any], *idle: Any, nargs: str | int | None = None, fix: str = _TRAIN_WITHOUT
 ) -> Flag:
-    """A flag that changes the result in a way that we cannot, unless it is absent or has an `idle` value."""
+    """A flag that xbench does not support. It passes only if it is absent or has an `idle` value."""
     return Flag(spellings, type, False if type is bool else None, nargs=nargs, supported=idle, fix=fix)
 
 
@@ -62,8 +64,13 @@ def keyword(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def unsupported(what: str, fix: str) -> UserError:
-    return UserError(f"{what} changes the result and xbench does not support it; {fix}")
+def unsupported_flag(name: str, fix: str) -> UserError:
+    return UserError(f"xbench does not support the flag {name}; {fix}")
+
+
+def unsupported_value(name: str, value: object, fix: str) -> UserError:
+    """For a flag that works with other values."""
+    return UserError(f"xbench has no equivalent of {name} {value}; {fix}")
 
 
 def close_flags(name: str, flags: Iterable[Flag], cutoff: float = 0.7) -> list[str]:
@@ -114,8 +121,11 @@ def complete(flags: Sequence[Flag], given: Mapping[str, Any]) -> argparse.Namesp
     """Every flag's value, once none of those given is unsupported."""
     for flag in flags:
         value = given.get(flag.dest)
-        if flag.supported is not None and value not in (None, "", *flag.supported) and value is not False:
-            raise unsupported(flag.name if value is True else f"{flag.name} {value}", flag.fix)
+        if flag.supported is None or value is False or value in (None, "", *flag.supported):
+            continue
+        if flag.supported:
+            raise unsupported_value(flag.name, value, flag.fix)
+        raise unsupported_flag(flag.name, flag.fix)
     return argparse.Namespace(**{flag.dest: given.get(flag.dest, flag.default) for flag in flags})
 
 

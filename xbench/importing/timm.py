@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from xbench.errors import UserError
 from xbench.importing import timm_parts
 from xbench.importing.draft import Draft, set_batch, set_device, set_fp16
-from xbench.importing.flags import Flag, choice, harmless, keyword, refused, unsupported, with_defaults
+from xbench.importing.flags import Flag, choice, harmless, keyword, refused, with_defaults
 
 _FOLDERS_FIX = "remove it: data.root reads class folders and WebDataset shards, and `xbench pack` converts Parquet"
 
@@ -114,6 +114,7 @@ FLAGS = (
     ),
 )
 
+# The defaults in which the branch's train.py departs from today's.
 BITS_FLAGS = with_defaults(
     FLAGS,
     batch_size=256,
@@ -126,22 +127,30 @@ BITS_FLAGS = with_defaults(
 )
 
 
+# Without --lr, an optimiser whose name contains one of these has its LR scaled by the square root of the batch.
+# The two scripts differ here: the branch scales Adagrad, Adadelta and Adafactor linearly.
+_SQRT_SCALED = ("ada", "lamb")
+_SQRT_SCALED_ON_BITS = ("adam", "lamb", "adabelief")
+
+
 def translate(draft: Draft, args: Namespace) -> None:
-    _translate(draft, args, xla=bool(draft.launch.xla), sqrt_family=("ada", "lamb"))
+    """Today's script, which runs on XLA only under launch_xla.py."""
+    _set_learning_rate(draft, args, _SQRT_SCALED)
+    _translate_shared(draft, args, xla=bool(draft.launch.xla))
 
 
 def translate_bits(draft: Draft, args: Namespace) -> None:
-    xla = draft.launch.xla is not False and not args.force_cpu
-    _translate(draft, args, xla, sqrt_family=("adam", "lamb", "adabelief"))
+    """The bits_and_tpu branch, which is taken to have run on a TPU unless the command says otherwise."""
+    _set_learning_rate(draft, args, _SQRT_SCALED_ON_BITS)
+    _translate_shared(draft, args, xla=draft.launch.xla is not False and not args.force_cpu)
 
 
-def _translate(draft: Draft, args: Namespace, xla: bool, sqrt_family: tuple[str, ...]) -> None:
+def _translate_shared(draft: Draft, args: Namespace, xla: bool) -> None:
     _set_model(draft, args)
     _set_data(draft, args)
     set_batch(draft, args.batch_size, max(1, args.grad_accum_steps), args.sync_bn)
     timm_parts.set_optimiser(draft, args)
     draft.values |= {f"optim.args.{name}": value for name, value in args.opt_kwargs}
-    _set_learning_rate(draft, args, sqrt_family)
     _set_schedule(draft, args)
     _set_augmentation(draft, args)
     _set_loss_and_ema(draft, args)
@@ -162,7 +171,10 @@ def _set_model(draft: Draft, args: Namespace) -> None:
 def _set_data(draft: Draft, args: Namespace) -> None:
     size = args.input_size
     if size and size != [3, size[1], size[1]]:
-        raise unsupported(f"--input-size {' '.join(map(str, size))}", "images are RGB squares, such as 3 224 224")
+        raise UserError(
+            f"xbench trains only on square RGB images, and --input-size {' '.join(map(str, size))} is not one; "
+            "use a size such as 3 224 224"
+        )
     draft.values["data.image_size"] = size[1] if size else args.img_size
     draft.values["data.val_split"] = None if args.val_split == "validation" else args.val_split
     for key, channels in (("data.mean", args.mean), ("data.std", args.std)):
@@ -171,11 +183,11 @@ def _set_data(draft: Draft, args: Namespace) -> None:
         draft.notes.append("as in timm, the evaluation crop and any other unset data key are the model's own")
 
 
-def _set_learning_rate(draft: Draft, args: Namespace, sqrt_family: tuple[str, ...]) -> None:
+def _set_learning_rate(draft: Draft, args: Namespace, sqrt_scaled: tuple[str, ...]) -> None:
     if args.lr:
         draft.values["optim.lr"] = args.lr
         return
-    rule = args.lr_base_scale or ("sqrt" if any(part in args.opt for part in sqrt_family) else "linear")
+    rule = args.lr_base_scale or ("sqrt" if any(part in args.opt for part in sqrt_scaled) else "linear")
     if rule not in ("linear", "sqrt"):
         raise UserError(f"--lr-base-scale must be linear or sqrt, not {rule!r}")
     draft.values |= {"optim.lr": args.lr_base, "optim.lr_reference_batch": args.lr_base_size, "optim.lr_scaling": rule}
@@ -198,7 +210,9 @@ def _set_schedule(draft: Draft, args: Namespace) -> None:
 
 def _set_augmentation(draft: Draft, args: Namespace) -> None:
     if args.aug_repeats % 1:
-        raise unsupported(f"--aug-repeats {args.aug_repeats}", "use a whole number")
+        raise UserError(
+            f"xbench repeats an image a whole number of times, so --aug-repeats cannot be {args.aug_repeats}"
+        )
     draft.values["augment.repeats"] = int(args.aug_repeats) or 1
     timm_parts.set_mixing(draft, args)
     if args.mixup or args.cutmix:

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from xbench.config.schema import allows_jitter
 from xbench.importing.draft import Draft
-from xbench.importing.flags import Flag, choice, harmless, refused, unsupported
+from xbench.importing.flags import Flag, choice, harmless, refused, unsupported_value
 
 RESUME_FIX = "remove it. A run resumes from its run.dir by itself, and model.checkpoint=FILE starts from weights"
 
@@ -93,7 +93,7 @@ def set_schedule(draft: Draft, args: Namespace) -> None:
 
 def set_augmentation(draft: Draft, args: Namespace) -> None:
     if args.aa and args.aa != "3a" and not args.aa.startswith("rand"):
-        raise unsupported(f"--aa {args.aa}", "use a RandAugment string such as rand-m9-mstd0.5-inc1, or 3a")
+        raise unsupported_value("--aa", args.aa, "use a RandAugment string such as rand-m9-mstd0.5-inc1, or 3a")
     draft.values["augment.policy"] = args.aa or None
     if allows_jitter(args.aa):
         draft.values["augment.color_jitter"] = args.color_jitter or 0.0

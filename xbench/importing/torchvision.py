@@ -4,8 +4,9 @@ import math
 from argparse import Namespace
 from typing import Any
 
+from xbench.errors import UserError
 from xbench.importing.draft import IMAGENET_NORMALISATION, Draft, set_batch, set_device, set_fp16
-from xbench.importing.flags import Flag, choice, harmless, refused, unsupported
+from xbench.importing.flags import Flag, choice, harmless, refused
 from xbench.importing.timm_parts import RESUME_FIX
 
 _RESNETS = (
@@ -94,15 +95,21 @@ def translate(draft: Draft, args: Namespace) -> None:
 
 def _set_model(draft: Draft, args: Namespace) -> None:
     if args.model not in MODELS:
-        fix = f"use one of {', '.join(MODELS)}, or remove it and name a timm model with model.name=NAME"
-        raise unsupported(f"--model {args.model}", fix)
+        raise UserError(
+            f"xbench trains timm's models, and knows none with the same layers as torchvision's {args.model}. "
+            f"Give --model one of {', '.join(MODELS)}. "
+            "To train another timm model with these flags, replace --model with model.name=NAME model.args={}"
+        )
     draft.values |= MODELS[args.model]
     if args.model == "mobilenet_v2":
         draft.notes.append("timm's MobileNetV2 draws larger initial weights for the depthwise convolutions and head")
     if args.weights:
         tag = _WEIGHT_TAGS.get(args.weights.rpartition(".")[2])
         if not tag or args.model == "mobilenet_v2":
-            raise unsupported(f"--weights {args.weights}", "remove it and give the file as model.checkpoint=FILE")
+            raise UserError(
+                f"xbench loads timm's copies of torchvision's weights, and knows none for {args.model} with "
+                f"--weights {args.weights}; remove the flag, and give the file as model.checkpoint=FILE"
+            )
         draft.values |= {"model.name": f"{args.model}.{tag}", "model.pretrained": True}
 
 
@@ -131,7 +138,10 @@ def _set_optimiser(draft: Draft, args: Namespace) -> None:
         args.weight_decay if decay is None else decay for decay in (args.norm_weight_decay, args.bias_weight_decay)
     }
     if decays not in ({0}, {args.weight_decay}):
-        raise unsupported("this --norm-weight-decay and --bias-weight-decay", "set both to 0, or remove both")
+        raise UserError(
+            "xbench decays norms and biases together, either like the other weights or not at all; "
+            "set both --norm-weight-decay and --bias-weight-decay to 0, or remove both"
+        )
     draft.values["optim.decay_all"] = decays != {0}
 
 
@@ -145,7 +155,10 @@ def _set_schedule(draft: Draft, args: Namespace) -> None:
     if not args.lr_warmup_epochs:
         return
     if args.lr_warmup_method != "linear":
-        raise unsupported(f"--lr-warmup-method {args.lr_warmup_method}", "use --lr-warmup-method linear")
+        raise UserError(
+            f"xbench has only a linear warm-up, and this command's is {args.lr_warmup_method}; "
+            "give --lr-warmup-method linear"
+        )
     draft.values |= {
         "schedule.warmup_epochs": args.lr_warmup_epochs,
         "schedule.warmup_lr": args.lr * args.lr_warmup_decay,
