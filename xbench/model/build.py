@@ -11,7 +11,7 @@ from torch import nn
 
 from xbench.config.preprocessing import published_config
 from xbench.config.schema import Config
-from xbench.errors import UserError
+from xbench.errors import UserError, reason_of
 from xbench.model.initialise import keyed_initialisation
 from xbench.model.weights import Weights, load_weights, read_weights
 
@@ -88,11 +88,11 @@ def create_timm_model(config: Config, outputs: int | None, *, pretrained: bool) 
     except (TypeError, AssertionError, ValueError, KeyError, ZeroDivisionError) as error:
         given = {**arguments, **{name: rate for name, rate in rates.items() if rate}}
         raise UserError(
-            f"timm cannot build {settings.name} with {given}: {error or type(error).__name__}. "
+            f"timm cannot build {settings.name} with {given}: {reason_of(error)}. "
             "Check model.args, model.drop, model.drop_path, data.image_size and data.eval_size"
         ) from error
     except Exception as error:  # the hub's clients raise many unrelated types
         if not pretrained and not isinstance(error, RuntimeError):
             raise
         key = "model.pretrained: cannot load" if pretrained else "model.args: cannot build"
-        raise UserError(f"{key} {settings.name}: {error}") from error
+        raise UserError(f"{key} {settings.name}: {reason_of(error)}") from error
