@@ -1,4 +1,8 @@
 import json
+import os
+import re
+import shutil
+import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
@@ -59,6 +63,31 @@ def test_names_stay_text(tmp_path):
     assert not {"script", "img", "b", "i"} & set(page.tags)
     assert "onload" not in dict(page.attributes)
     assert all(text in page.text for text in ("<script>alert(1)</script>", names[1], "root: <b>", "</title><i>"))
+
+
+MEASURE_TABLES = """<script>
+const width = element => element.getBoundingClientRect().width;
+document.title = JSON.stringify([...document.querySelectorAll("table")].map(table =>
+  [table.parentElement, table, table.querySelector("th:last-child")].map(width)));
+</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_long_value_leaves_room_for_the_last_column(tmp_path):
+    long = "long_name_" * 12
+    runs = [write_run(tmp_path / "a", 0, 70.0), write_run(tmp_path / long, 0, 65.0, f"model.checkpoint={long}")]
+    page = re.sub("<meta http-equiv.*?>", "", render([Run.open(run) for run in runs]))  # its policy forbids scripts
+    (tmp_path / "report.html").write_text(page + MEASURE_TABLES, encoding="utf-8")
+    browser = ["chromium", "--headless", "--disable-gpu", "--window-size=1280,800", f"--user-data-dir={tmp_path / 'p'}"]
+    browser += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    browser += ["--no-sandbox"] if os.geteuid() == 0 else []  # as root it does not start otherwise
+    shown = subprocess.check_output(
+        [*browser, "--dump-dom", (tmp_path / "report.html").as_uri()], text=True, timeout=120
+    )
+    results, differences = json.loads(re.search("<title>(.*?)</title>", shown)[1])
+    for room, table, last_column in (results, differences):
+        assert table <= room + 1
+        assert last_column >= table / 4
 
 
 def test_a_series_is_distinct_seeds_of_one_recipe_and_precision(sweep, tmp_path):
