@@ -105,7 +105,8 @@ def test_record_on_one_machine_and_check_on_another(tmp_path, capsys):
     ("args", "message"),
     [
         (["--on", "cpu"], "nothing to compare"),
-        (["--on", "cpu", "--on", "tpu:8"], "BACKEND[:DEVICES]"),
+        (["--on", "cpu", "--on", "cpu:eight"], "BACKEND[:DEVICES]"),
+        (["--on", "cpu", "--on", "tpu:8"], "The known names are auto, cpu, cuda, xla"),
         (["--against", __file__], "damaged"),
         (["--record", __file__], "give a new file"),
     ],

@@ -12,6 +12,7 @@ from xbench.config import Config, resolve
 from xbench.data import Source, check_policy, open_split
 from xbench.data.checkup import check_split, save_contact_sheet, time_loader
 from xbench.data.sources.splits import MissingSplit, Split
+from xbench.device.registry import check_backend_name
 from xbench.device.survey import survey
 from xbench.errors import UserError
 from xbench.rundir.environment import package_versions
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
     config = resolve(config_from(args)) if args.config or args.overrides else None
     report: dict[str, Any] = {"versions": package_versions(), "problems": []}
     if config is not None:
+        check_backend_name(config.device.backend)
         report |= _check_data(config, args)
     # Last, because probing a backend starts its runtime, which would take cores from the loader.
     report["backends"] = [asdict(status) for status in survey()]

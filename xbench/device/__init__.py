@@ -1,6 +1,5 @@
-"""The only package that knows which device this is. A further backend is one file and one entry here."""
+"""The only package that knows which device this is. docs/backends.md says how to add a backend."""
 
-import importlib
 import os
 from dataclasses import replace
 
@@ -9,14 +8,23 @@ import torch
 from xbench.config.plan import Hardware
 from xbench.config.schema import Config
 from xbench.device.backend import Backend
+from xbench.device.eager import EagerBackend
 from xbench.device.launch import DEVICES_VARIABLE
 from xbench.device.overlooked import overlooked_accelerators
+from xbench.device.registry import backend_class, check_backend_name, register_backend
 from xbench.device.world import World
 from xbench.errors import UserError
 
-__all__ = ["Backend", "World", "count_devices", "open_backend", "preview", "under_xla_launcher"]
-
-BACKENDS = {"cpu": "native.CpuBackend", "cuda": "native.CudaBackend", "xla": "xla.XlaBackend"}
+__all__ = [
+    "Backend",
+    "EagerBackend",
+    "World",
+    "count_devices",
+    "open_backend",
+    "preview",
+    "register_backend",
+    "under_xla_launcher",
+]
 
 _MOST_WORKERS_A_DEVICE = 48
 _USUAL_GPUS_A_HOST = 8
@@ -24,14 +32,16 @@ _USUAL_GPUS_A_HOST = 8
 
 def open_backend(config: Config) -> Backend:
     """Start the configured backend and join the other processes. Use the result in a `with`."""
-    backend = backend_class(_choose(config))(config)
-    backend.hardware = _on_this_host(backend.hardware, config, 1)
+    name = _choose(config)
+    backend = backend_class(name)(config)
+    backend.hardware = _on_this_host(replace(backend.hardware, backend=name), config, 1)
     return backend
 
 
 def preview(config: Config, devices: int | None = None) -> Hardware:
     """What `open_backend` would give, without needing the devices."""
-    hardware = backend_class(_choose(config)).preview(config, devices)
+    name = _choose(config)
+    hardware = replace(backend_class(name).preview(config, devices), backend=name)
     return _on_this_host(hardware, config, min(hardware.processes, _USUAL_GPUS_A_HOST))
 
 
@@ -44,13 +54,9 @@ def under_xla_launcher() -> bool:
     return DEVICES_VARIABLE in os.environ
 
 
-def backend_class(name: str) -> type[Backend]:
-    module, _, attribute = BACKENDS[name].partition(".")
-    return getattr(importlib.import_module(f"xbench.device.{module}"), attribute)
-
-
 def _choose(config: Config) -> str:
     name = config.device.backend
+    check_backend_name(name)
     if under_xla_launcher():
         if name not in ("auto", "xla"):
             raise UserError(f"launch_xla.py runs on XLA, but device.backend={name}; add device.backend=xla")

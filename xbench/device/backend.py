@@ -26,6 +26,11 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class Backend(ABC):
+    """One process's devices, opened for a config and closed by leaving a `with`.
+
+    A subclass's `__init__` sets the four attributes below. For a device that runs eagerly, `EagerBackend` does.
+    """
+
     hardware: Hardware
     world: World
     device: torch.device
@@ -73,12 +78,21 @@ class Backend(ABC):
         """
 
     def place(self, module: Module) -> Module:
-        """Move a module to the device, in the precision's type."""
-        return module.to(dtype=self.precision.dtype).to(self.device)
+        """Move a module to the device, in the precision's type. Tied parameters stay tied."""
+        first: dict[Tensor, str] = {}
+        owners = {name: first.setdefault(p, name) for name, p in module.named_parameters(remove_duplicate=False)}
+        module = module.to(dtype=self.precision.dtype).to(self.device)
+        # Moving to some devices, XLA among them, gives each user of a tied parameter its own copy.
+        moved = dict(module.named_parameters(remove_duplicate=False))
+        for name, owner in owners.items():
+            if moved[name] is not moved[owner]:
+                parent, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(parent), attribute, moved[owner])
+        return module
 
     def send(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Move this process's samples to its devices; dimension 0 counts the samples."""
-        return tensors
+        return [tensor.to(self.device) for tensor in tensors]
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """CPU copies. This waits for the device, and all processes must call it together."""

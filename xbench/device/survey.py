@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from xbench.device import BACKENDS, backend_class
+from xbench.device.registry import backend_class, backend_names, ignored_entry_points
 from xbench.errors import UserError
 
 
@@ -14,11 +14,15 @@ class BackendStatus:
 
 
 def survey() -> list[BackendStatus]:
-    return [_status(name) for name in BACKENDS]
+    """Try each backend, built in or not. One that fails does not stop the others."""
+    ignored = [BackendStatus(entry, False, fault) for entry, fault in ignored_entry_points().items()]
+    return [*map(_status, backend_names()), *ignored]
 
 
 def _status(name: str) -> BackendStatus:
     try:
         return BackendStatus(name, True, backend_class(name).self_test())
-    except (UserError, RuntimeError) as error:
+    except UserError as error:
         return BackendStatus(name, False, str(error))
+    except Exception as error:  # another package's backend can raise anything
+        return BackendStatus(name, False, f"{type(error).__name__}: {error}")

@@ -20,7 +20,7 @@ from xbench.config.batching import BatchCut
 from xbench.config.plan import Hardware
 from xbench.config.schema import Config
 from xbench.config.switches import bf16_switch
-from xbench.device.backend import Backend, Module
+from xbench.device.backend import Backend
 from xbench.device.joining import launched_processes, start_group
 from xbench.device.launch import DEVICES_VARIABLE, runtime_device
 from xbench.device.precision import Precision
@@ -93,16 +93,6 @@ class XlaBackend(Backend):
 
     def parallelize(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
         return GradientSum(module)
-
-    def place(self, module: Module) -> Module:
-        """Moving to XLA gives each owner of a tied parameter its own copy, so tie them again."""
-        first: dict[Tensor, str] = {}
-        owners = {name: first.setdefault(p, name) for name, p in module.named_parameters(remove_duplicate=False)}
-        module = super().place(module)
-        for name, owner in owners.items():
-            parent, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(parent), attribute, module.get_parameter(owner))
-        return module
 
     def send(self, *tensors: Tensor) -> Sequence[Tensor]:
         narrow = (tensor.int() if tensor.dtype == torch.int64 else tensor for tensor in tensors)  # a TPU emulates int64

@@ -9,11 +9,11 @@ from pathlib import Path
 from xbench.compare.parity.recording import Recording
 from xbench.config import Config, dump_config, override
 from xbench.config.schema import PRECISIONS
-from xbench.device import BACKENDS
 from xbench.device.launch import launcher
+from xbench.device.registry import NAME_PATTERN, backend_names, check_backend_name
 from xbench.errors import RunError, UserError
 
-_FORM = re.compile(rf"(auto|{'|'.join(BACKENDS)})(?::([1-9]\d*))?(?::({'|'.join(PRECISIONS)}))?")
+_FORM = re.compile(rf"({NAME_PATTERN})(?::([1-9]\d*))?(?::({'|'.join(PRECISIONS)}))?")
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,13 @@ def parse_layout(text: str, config: Config) -> Layout:
     if not (match := _FORM.fullmatch(head)):
         raise UserError(
             f"--on {text}: write BACKEND[:DEVICES][:PRECISION][,key=value], such as cpu:2, xla:8:amp_bf16 or "
-            f"cpu,train.micro_batch=16. The backends are {', '.join(BACKENDS)}"
+            f"cpu,train.micro_batch=16. The backends are {', '.join(backend_names())}"
         )
     backend, devices, precision = match.groups()
+    try:
+        check_backend_name(backend)  # now, and not after the layouts before it have run
+    except UserError as error:
+        raise UserError(f"--on {text}: {error}") from error
     settings = [f"device.backend={backend}", *([f"device.precision={precision}"] if precision else []), *overrides]
     return Layout(text, override(config, settings), int(devices) if devices else None)
 
