@@ -83,9 +83,9 @@ def stages(machine: Machine, scratch: Path, images: Path) -> Iterator[Stage]:
     marker, files = "cuda", ["tests/device/test_cuda.py"]
     if machine.kind != "cuda":
         marker, files = "tpu", ["tests/device/test_xla.py", "tests/model/test_keying.py", "tests/train/test_replay.py"]
-    yield Stage(
-        "tests", [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marker, *files], 5
-    )
+    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marker]
+    yield Stage("tests", [*pytest, *files], 5)
+    yield Stage("conformance", [*pytest, "tests/device/test_conformance.py"], 2)
 
     parity, reference = [python, "-m", "xbench", "parity"], str(scratch / "cpu.parity")
     yield Stage("parity: the CPU's side", [*parity, *SMALL_RUN, "--on", "cpu:fp32", "--record", reference], 1)

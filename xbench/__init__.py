@@ -13,6 +13,7 @@ _HOMES = {
     "resolve": "config",
     "share": "config.batching",
     "scale_lr": "config.scaling",
+    "check_backend": "conformance",
     "TrainLoader": "data",
     "from_dataset": "data",
     "open_split": "data",
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from xbench.config import Config, load_config, override, resolve  # noqa: F401
     from xbench.config.batching import share  # noqa: F401
     from xbench.config.scaling import scale_lr  # noqa: F401
+    from xbench.conformance import check_backend  # noqa: F401
     from xbench.data import TrainLoader, from_dataset, open_split  # noqa: F401
     from xbench.data.arrays import Array  # noqa: F401
     from xbench.device import open_backend  # noqa: F401

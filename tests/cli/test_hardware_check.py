@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts.hardware_check import Stage, find_machine, run_stages, stages, write_report
+from scripts.hardware_check import Machine, Stage, find_machine, run_stages, stages, write_report
 from xbench.rundir.environment import describe_environment
 
 
@@ -38,3 +38,9 @@ def test_a_gpu_is_checked_in_each_precision_that_it_has(monkeypatch, capability,
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
     commands = [stage.command for stage in stages(find_machine(), Path("scratch"), Path("images"))]
     assert {command[-1] for command in commands if "--against" in command} == layouts
+
+
+@pytest.mark.parametrize("kind", ["cuda", "tpu"])
+def test_a_gpu_and_a_tpu_get_the_conformance_suite(kind):
+    by_name = {stage.name: stage for stage in stages(Machine(kind, "", None, []), Path("scratch"), Path("images"))}
+    assert by_name["conformance"].command[-2:] == [kind, "tests/device/test_conformance.py"]
