@@ -8,10 +8,10 @@ from timm.layers import BatchNormAct2d, DropPath
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support import on_xla, tiny
+from tests.support import on_xla, tiny, train
 from xbench import UserError, open_backend
-from xbench.model.batchnorm import update_running_statistics, weighted_statistics
 from xbench.model import keying
+from xbench.model.batchnorm import update_running_statistics, weighted_statistics
 
 
 def key_model(module, size, **options):
@@ -130,9 +130,9 @@ def test_what_cannot_be_keyed_is_said(layer, named):
     assert named in note
 
 
-def test_a_model_that_does_not_take_the_image_size():
-    with pytest.raises(UserError, match=r"data\.image_size=8"):
-        key_model(Wrapped(nn.Linear(5, 2)), 8)
+def test_a_model_that_does_not_take_the_image_size(tmp_path):
+    with pytest.raises(UserError, match=r"data\.image_size=28"):
+        train(tmp_path, model=Wrapped(nn.Linear(5, 2)))
 
 
 @pytest.mark.parametrize("traced", [False, True])

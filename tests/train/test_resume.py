@@ -32,7 +32,7 @@ from tests.support import (
 from xbench import Run, RunError, UserError, fit, load_config, resolve
 from xbench.cli import main
 from xbench.rundir.checkpoints import read_checkpoint, saved_steps
-from xbench.rundir.writer import RunWriter
+from xbench.train.checkpointer import Checkpointer
 from xbench.train.evaluator import Evaluator
 from xbench.train.stepper import Stepper
 
@@ -328,14 +328,14 @@ def test_a_signal_does_not_wait_for_an_evaluation(tmp_path):
 
 
 def train_with_a_signal_during_the_last_save(folder):
-    save, close, closing = RunWriter._save, RunWriter.close, threading.Event()
+    save, close, closing = Checkpointer._write, Checkpointer.close, threading.Event()
 
     def late_save(*args):
         closing.wait()
         os.kill(os.getpid(), signal.SIGTERM)
         save(*args)
 
-    RunWriter._save, RunWriter.close = late_save, lambda *args: closing.set() or close(*args)
+    Checkpointer._write, Checkpointer.close = late_save, lambda *args: closing.set() or close(*args)
     return fit(tiny("train.stop_at_step=2", f"run.dir={folder}"), quiet=True)
 
 

@@ -26,6 +26,7 @@ from xbench.train import trial
 from xbench.train.cautions import cautions
 from xbench.train.feed import Feed, blank_arrays
 from xbench.train.parts import Parts, name_of
+from xbench.words import counted
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,9 @@ def with_loss(metrics: Sequence[Metric]) -> list[Metric]:
 def check_outputs(config: ResolvedConfig, outputs: int, classes: int) -> None:
     """Only a classifier may have more outputs than the data has classes."""
     if outputs < classes or (outputs > classes and config.train.task != "classify"):
-        kind = "numbers for each image" if config.train.task == "regress" else "classes"
-        raise UserError(f"the model has {outputs} outputs, but the data has {classes} {kind}")
+        numbers = f"{counted(classes, 'number')} for each image"
+        wanted = numbers if config.train.task == "regress" else counted(classes, "class", "classes")
+        raise UserError(f"the model has {counted(outputs, 'output')}, but the data has {wanted}")
 
 
 def _first_samples(

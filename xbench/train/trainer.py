@@ -15,6 +15,7 @@ from xbench.config.scaling import scale
 from xbench.config.schema import PARTS, SETTINGS, flatten
 from xbench.data import Source, TrainLoader, check_policy
 from xbench.device import Backend, open_backend, preview
+from xbench.device.registry import check_backend_name
 from xbench.errors import UserError
 from xbench.model.build import Built, build_model, start_from
 from xbench.model.trained import load_teacher
@@ -154,6 +155,7 @@ class Trainer:
 
 def checked(config: Config) -> ResolvedConfig:
     """The resolved config, after the checks that need neither data nor devices."""
+    check_backend_name(config.device.backend)
     check_policy(config.augment)
     check_trackers(config)
     optimizer_class(config.optim.name)
