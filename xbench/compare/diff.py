@@ -50,7 +50,8 @@ def diff(first: Comparable | Side, second: Comparable | Side) -> Diff:
     a, b = side_of(first), side_of(second)
     findings = [*_recipe(a, b), *_parts(a, b), *_inputs(a, b), *_precision(a, b), *_environment(a, b)]
     parted = drift(a, b)
-    findings += [*_broken_promise(a, b, parted), *_execution(a, b)]
+    explained = any(finding.category == "recipe" for finding in findings)
+    findings += [*_broken_promise(a, b, parted, weight=20 if explained else 101), *_execution(a, b)]
     findings.sort(key=lambda finding: -finding.weight)
     causes = [finding for finding in findings if finding.category in ("layout", "recipe", "precision")]
     agree = not causes and not (parted and parted.cause)
@@ -154,12 +155,12 @@ def _parts(a: Side, b: Side) -> Iterator[Finding]:
             yield Finding("recipe", f"own {part}", x, y, "its code, or a value that it reads, was changed", weight)
 
 
-def _broken_promise(a: Side, b: Side, parted: Drift | None) -> Iterator[Finding]:
-    """What a plan noted comes first, if the runs were fed the same and their losses are not."""
+def _broken_promise(a: Side, b: Side, parted: Drift | None, weight: float) -> Iterator[Finding]:
+    """What a plan noted is a cause if the runs were fed the same and their losses are not."""
     if parted and parted.first_step and parted.cause in (None, "arithmetic"):
         for note in dict.fromkeys([*a.layout_notes, *b.layout_notes]):
             x, y = (_devices(side) if note in side.layout_notes else "not noted" for side in (a, b))
-            yield Finding("layout", "depends on the layout", x, y, note, 101)
+            yield Finding("layout", "depends on the layout", x, y, note, weight)
 
 
 def _inputs(a: Side, b: Side) -> Iterator[Finding]:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbench import UserError, open_backend
 from xbench.conformance import arithmetic, description, training, transfers
 from xbench.conformance.problems import Problems
 from xbench.conformance.trial import Trial
-from xbench.device import Backend
-from xbench.errors import XbenchError
+from xbench.device import Backend, open_backend
+from xbench.errors import UserError, XbenchError
 
 Check = Callable[[Trial], Problems]
 

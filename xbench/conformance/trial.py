@@ -11,10 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xbench import Config, Run, UserError, fit, load_config, open_backend, override
+from xbench.config import Config, load_config, override
 from xbench.conformance.samples import noise
-from xbench.device import preview
+from xbench.device import open_backend, preview
 from xbench.device.launch import DEVICES_VARIABLE
+from xbench.errors import UserError
+from xbench.rundir import Run
+from xbench.train.fit import fit
 
 STEPS = 6
 ROWS_A_DEVICE = 8

@@ -1,0 +1,41 @@
+"""What the first release stored opens and resumes, and its runs are still known for what they are."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support import ROOT
+from tests.train import released_script
+from xbench import Run, UserError, fit, load_config
+from xbench.compare.diff import diff
+from xbench.compare.report.page import render
+from xbench.rundir.identity import recipe_hash
+from xbench.rundir.run import read_lines
+
+FIXTURES = ROOT / "tests" / "train" / "fixtures"
+
+
+@pytest.mark.parametrize(("name", "metrics"), [("run-v1", ["top1", "top5", "loss"]), ("run-v1-own", ["top1", "loss"])])
+def test_format_1_opens_whole_and_keeps_its_recipes_hash(name, metrics):
+    run, stored = Run.open(FIXTURES / name), json.loads((FIXTURES / name / "manifest.json").read_text())
+    assert stored["format_version"] == 1 and recipe_hash(run.config) == stored["recipe_hash"]
+    assert all(run.manifest[key] == value for key, value in stored.items() if key != "legs")
+    assert all(run.legs[0][key] == value for key, value in stored["legs"][0].items() if key != "plan")
+    assert run.legs[0]["plan"].items() >= stored["legs"][0]["plan"].items()
+    assert [metric.name for metric in run.metrics] == metrics
+    assert "Final top-1" in render([run])
+
+
+def test_a_released_script_resumes_its_run_with_the_same_batches(tmp_path):
+    shutil.copytree(FIXTURES / "run-v1-own", tmp_path / "old")
+    with pytest.raises(UserError, match="its own model"):
+        fit(load_config(tmp_path / "old"))
+    run = Run.open(released_script.main(f"run.dir={tmp_path / 'old'}").dir)
+    released = read_lines(FIXTURES / "run-v1-own-continued" / "steps.jsonl")
+    assert [line["batch_hash"] for line in run.steps] == [line["batch_hash"] for line in released]
+    assert [line["loss"] for line in run.steps] == pytest.approx([line["loss"] for line in released], abs=1e-5)
+    assert (run.status, run.manifest["format_version"], run.legs[1]["start_step"]) == ("finished", 2, 3)
+    assert run.classes == ["0", "1"]  # as it began
+    assert "own model" not in [finding.title for finding in diff(FIXTURES / "run-v1-own", run).findings]
+    assert Run.open(released_script.main(f"run.dir={tmp_path / 'new'}").dir).classes == ["dark", "light"]
