@@ -5,13 +5,22 @@ XLA := $(shell $(PYTHON) -c "import platform, sys; \
 	print(',xla' * ((sys.platform, platform.machine()) == ('linux', 'x86_64') and sys.version_info < (3, 14)))")
 PYTEST := -m pytest -n 2 --dist loadscope
 
-.PHONY: demo test lint test-latest hardware-check install
+.PHONY: demo test test-fast lint test-latest hardware-check install
 
 demo: install
 	.venv/bin/python train.py
 
 test: install lint
 	.venv/bin/python $(PYTEST)
+
+# The promise itself: the same batches, losses and bits on any layout and after a kill, and what earlier releases stored.
+FAST := tests/tasks/test_layouts.py tests/train/test_step.py tests/train/test_observers.py tests/train/test_released.py \
+	tests/data/test_golden.py tests/data/test_loader.py tests/data/test_order.py tests/model/test_keying.py \
+	tests/tasks/test_built_in.py tests/config tests/test_imports.py
+
+test-fast: install
+	.venv/bin/ruff check
+	.venv/bin/python $(PYTEST) $(FAST)
 
 lint: install
 	.venv/bin/ruff check

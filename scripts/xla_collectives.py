@@ -43,11 +43,12 @@ def compile_and_read(config: xbench.Config, dumps: Path) -> Found:
             (batch,) = loader
         backend.fetch([step(batch, 1e-3)])
         *each_pass, last = graphs(dumps)
-        (images,) = backend.send(batch.images[: step.plan.cut.rows])
+        rows = step.plan.cut.rows
+        arrays = dict(zip(("image", "label"), backend.send(batch.images[:rows], batch.labels[:rows]), strict=True))
         with eval_mode(step.model):
             forward = Forward(step.model, step.objective.task, step.objective.feed, backend)
-            forward.replay({"image": images})
-            forward({"image": images}, len(images))
+            forward.replay(arrays)
+            forward(arrays, rows)
         (evaluation,) = graphs(dumps)[len(each_pass) + 1 :]
         one_step = [*each_pass * step.plan.cut.accumulation, last]
         slots = sum(key != "step" for state in step.optimizer.state.values() for key in state)

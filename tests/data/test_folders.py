@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
 from tests.data.support import CLASSES, DEIT, encoded, hashes, make_config, picture
-from xbench.data import from_dataset, open_split, split_classes
+from xbench.data import from_dataset, open_split
 from xbench.data.sources import folder
 from xbench.data.sources.demo import FOLDER as DEMO_FOLDER
 from xbench.errors import UserError
@@ -61,7 +60,7 @@ def test_nested_folders_and_a_png_named_jpeg(root):
 def test_a_class_missing_from_val_does_not_shift_the_labels(root):
     shutil.rmtree(root / "val/class2")
     assert opened(root, "val", classes=CLASSES).labels.tolist() == [1, 1, 1, 2, 2, 2]
-    assert split_classes(make_config(root).data, "val") == CLASSES[1:]
+    assert open_split(make_config(root).data, "val").classes == CLASSES[1:]
 
 
 def test_a_lone_split_named_validation(root):
@@ -201,14 +200,14 @@ def test_a_users_data_set_matches_classes_by_name(photos):
     dataset = ImageFolder(photos / "val")  # in sorted() order, the reverse of ours
     assert from_dataset(dataset).classes == CLASSES[::-1]
     assert from_dataset(dataset, CLASSES).labels.tolist() == [2, 2, 2, 1, 1, 1, 0, 0, 0]
-    assert from_dataset(dataset, from_dataset(Subset(dataset, [8, 0])).classes).labels.tolist() == dataset.targets
+    assert from_dataset(dataset, ["0", "1", "2"]).labels.tolist() == dataset.targets
     with pytest.raises(UserError, match="unknown class"):
         from_dataset(dataset, ["cat", "dog", "eel"])
 
 
 @pytest.mark.parametrize(
     "dataset",
-    [[], iter([(b"", 0)]), [{"image": b"", "label": 0}], [(b"", "cat")], [(b"", -1)], [(b"", 0.5)]],
+    [[], iter([(b"", 0)]), [{"image": b"", "label": 0}], [(b"", "cat")], [(b"", -1)], [(b"", float("nan"))]],
     ids=range(6),
 )
 def test_a_bad_data_set_is_refused(dataset):

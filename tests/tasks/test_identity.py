@@ -20,8 +20,8 @@ from xbench.compare.diff import diff
 from xbench.fingerprint import fingerprint
 
 SCRIPT = """
-import argparse, os, torch
-args = argparse.Namespace(gamma=2.0, out="here")
+import argparse, logging, os, torch
+args, log = argparse.Namespace(gamma=2.0, shift=7, out="here"), logging.getLogger("first")
 weights, calls = torch.tensor([1.0, 2.0]), []
 
 def helper(x):
@@ -31,14 +31,15 @@ class Scaled(torch.nn.Module):
     power = 2
     def __init__(self, scale):
         super().__init__()
-        self.scale = scale
+        self.scale, self.args = scale, args
     def forward(self, x):
-        return self.scale * x**self.power
+        return self.scale * x**self.power - self.args.shift
 
 def make(floor, unused="a"):
     scaled, pick = Scaled(3), [lambda x: x + 1, lambda x: x + 2][0]
     def loss(logits, targets, eps=1e-6):
         calls.append(os.environ.get("HOME"))
+        log.debug("called")
         return pick(scaled(helper(logits)) ** args.gamma * weights).clamp(floor) + eps
     return loss
 
@@ -58,6 +59,7 @@ def fingerprint_of(source, path):
         ("eps=1e-6", "eps=1e-5"),
         ("gamma=2.0", "gamma=1.5"),
         ("[1.0, 2.0]", "[1.0, 2.01]"),
+        ("shift=7", "shift=8"),
         ("x.exp()", "x.abs()"),
         ("make(0.1)", "make(0.2)"),
         ("Scaled(3)", "Scaled(4)"),
@@ -77,6 +79,7 @@ def test_a_change_of_code_or_of_a_value_that_it_reads_shows(tmp_path, old, new):
         ("x.exp()", "(\n        x.exp( )\n    )"),
         ('out="here"', 'out="there"'),
         ('unused="a"', 'unused="b"'),
+        ('"first"', '"second"'),
         (", []", ", [1, 2]"),
         ("[1.0, 2.0]", "[1.0, 2.0000002]"),
         ("x + 2", "x + 3"),

@@ -230,7 +230,7 @@ class TestRefusals:
         assert not (tmp_path / "run").exists()
 
     def test_a_newer_format(self, tmp_path):
-        (tmp_path / "manifest.json").write_text('{"format_version": 2}')
+        (tmp_path / "manifest.json").write_text('{"format_version": 3}')
         with pytest.raises(UserError, match="upgrade"):
             train(tmp_path)
 

@@ -96,8 +96,9 @@ def _compare(a: Group, b: Group, metric: Metric | None, args: argparse.Namespace
         raise UserError(f"--paired needs groups of one size, not {len(a.values)} and {len(b.values)}")
     if args.paired and (any(a.runs) or any(b.runs)) and not are_paired(a, b):
         raise UserError("--paired is for plain numbers; runs are paired when their seeds match, and these do not")
+    in_percent = metric.percent if metric else "loss" not in (args.metric or "")
     fractions = not any(a.runs + b.runs) and max(map(abs, a.values + b.values)) <= 1
-    if args.margin is None and min(len(a.values), len(b.values)) > 1 and (fractions or (metric and not metric.percent)):
+    if args.margin is None and min(len(a.values), len(b.values)) > 1 and (fractions or not in_percent):
         raise UserError(f"give --margin: the default of {DEFAULT_MARGIN} is meant for accuracy in percent")
     paired = args.paired or are_paired(a, b)
     return compare(a.values, b.values, paired=paired, margin=args.margin or DEFAULT_MARGIN, level=args.level)

@@ -1,12 +1,15 @@
 """Following an object to all the code and values that decide what it does."""
 
+import inspect
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from enum import Enum
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from itertools import chain
 from pathlib import Path
-from sys import modules
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from sys import modules, stdlib_module_names
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -63,7 +66,7 @@ class _Walk:
             return value
         if isinstance(value, set | frozenset):
             return sorted(map(self.describe, value))
-        if isinstance(value, dict):
+        if isinstance(value, dict) or (isinstance(value, Mapping) and not _is_plumbing(value)):
             return sorted((self.describe(key), self.describe(item)) for key, item in value.items())
         if isinstance(value, ModuleType | BuiltinFunctionType | np.ufunc):
             return (value.__name__,)
@@ -93,7 +96,7 @@ def _function_parts(function: FunctionType) -> Iterable[Any]:
         return function.__qualname__, getattr(function, "__wrapped__", None)
     text, chains = read_function(function)
     variables = outside_variables(function)
-    read = [_follow(variables[chain[0]], chain[1:]) for chain in chains if chain[0] in variables]
+    read = [_follow(variables, steps) for steps in chains if steps[0] in variables]
     return text, function.__defaults__, function.__kwdefaults__, *read
 
 
@@ -109,31 +112,65 @@ def _follow(value: Any, steps: Chain) -> Any:
     return value
 
 
-def _class_parts(kind: type) -> Iterable[Any]:
+def _class_parts(kind: type, without: str = "") -> list[Any]:
     if _is_installed_module(kind.__module__):
-        return (kind.__qualname__,)
+        return [kind.__qualname__]
     members = {
         name: member
         for name, member in vars(kind).items()
-        if not name.startswith("__") or (isinstance(member, FunctionType) and name in ("__call__", "__init__"))
+        if not name.startswith("__") or (isinstance(member, FunctionType) and not _is_generated(member))
     }
-    return members, kind.__bases__
+    members.pop(without, None)
+    return [members, *(_class_parts(base, without) for base in kind.__bases__)]
+
+
+def _is_generated(method: FunctionType) -> bool:
+    """As a dataclass's are. They have no source, and do only what the fields say."""
+    return inspect.unwrap(method).__code__.co_filename == "<string>"
+
+
+def _is_plumbing(value: Any) -> bool:
+    """The standard library's loggers, files and paths differ between two starts of a script, and change no result."""
+    in_stdlib = type(value).__module__.partition(".")[0] in stdlib_module_names
+    return in_stdlib and not isinstance(value, Namespace | SimpleNamespace)
 
 
 def _instance_parts(value: Any) -> Iterable[Any]:
+    if _is_plumbing(value):
+        return (type(value),)
     attributes = dict(getattr(value, "__dict__", {}))
     attributes |= {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+    attributes |= _as_far_as_read(attributes, _chains_from_self(value.__class__))
     hidden = _MODULE_BOOKKEEPING if isinstance(value, nn.Module) else frozenset()
     if hasattr(type(value), "set_random_seed"):
         hidden |= _ALBUMENTATIONS_STATE
     if _is_installed_module(type(value).__module__):
         hidden |= {name for name in attributes if name.startswith("_")}
     shown = {name: item for name, item in attributes.items() if name not in hidden}
+    code = _class_parts(type(value), without="__init__")  # what the constructor did is in the attributes
     if not isinstance(value, nn.Module):
-        return type(value), shown
+        return code, shown
     hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
     frozen = [name for name, parameter in value.named_parameters(recurse=False) if not parameter.requires_grad]
-    return type(value), shown, list(value._modules.items()), value._parameters, value._buffers, hooks, frozen
+    return code, shown, list(value._modules.items()), value._parameters, value._buffers, hooks, frozen
+
+
+@lru_cache(maxsize=256)
+def _chains_from_self(kind: Any) -> list[Chain]:
+    """What the user's methods, other than the constructor, take of `self`."""
+    members = (vars(base).items() for base in kind.__mro__ if not _is_installed_module(base.__module__))
+    functions = [getattr(member, "fget", member) for name, member in chain(*members) if name != "__init__"]
+    methods = [inspect.unwrap(each) for each in functions if isinstance(each, FunctionType) and not _is_generated(each)]
+    return [steps[1:] for method in methods for steps in read_function(method)[1] if steps[0] == "self"]
+
+
+def _as_far_as_read(attributes: dict[str, Any], chains: list[Chain]) -> dict[str, Any]:
+    """Of a bag of settings such as `self.args`, the entries that are read; unless `self` is handed on whole."""
+    narrowed: dict[str, Any] = {}
+    for steps in chains if all(chains) else ():
+        if steps[0] in attributes and not callable(attributes[steps[0]]):
+            narrowed.setdefault(steps[0], []).append(_follow(attributes, steps))
+    return narrowed
 
 
 def _is_installed_module(name: str) -> bool:

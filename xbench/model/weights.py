@@ -133,6 +133,8 @@ def load_weights(module: nn.Module, weights: Weights, *, new_head: bool = False,
     if head and (new_head or misfits):
         notes.append(f"the head of {weights.path.name} is for other classes, so a new one is trained")
         tensors = {name: tensor for name, tensor in tensors.items() if name not in head}
+    elif new_head:
+        notes.append(f"{weights.path.name} is for other classes, but your own model names no head, so all was loaded")
     module.load_state_dict(tensors, strict=False)
     return notes
 

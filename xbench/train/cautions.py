@@ -26,7 +26,7 @@ def cautions(config: Config, hardware: Hardware, train: Source | None) -> Iterat
     yield from _unused_settings(config, train)
     if train is not None:
         yield from _about_the_length(config, len(train))
-        if config.train.task == "multilabel" and train.targets.ndim == 1 and not isinstance(train, ItemSource):
+        if config.train.task == "multilabel" and not isinstance(train, ItemSource) and train.targets.ndim == 1:
             yield "train.task=multilabel, but the data gives each image exactly one class"
 
 

@@ -20,13 +20,15 @@ from xbench.files import write_atomically
 from xbench.metrics import Metric
 from xbench.model.trained import Trained, load_into, load_trained
 from xbench.tasks import BUILT_IN_TASKS, BuiltInTask, Task
+from xbench.tasks.placing import HOST, task_on
 from xbench.train.feed import Feed
 from xbench.train.parts import OwnModel, Parts
-from xbench.train.prepare import check_outputs, feed_for_own_task, try_blank_evaluation, with_loss
+from xbench.train.prepare import with_loss
 from xbench.train.scores import Scores
 from xbench.train.splits import open_dataset, open_root
+from xbench.train.task_checks import logit_heads
 from xbench.train.trainer import Trainer
-from xbench.train.trial import logit_heads
+from xbench.train.trial import check_outputs, feed_for_own_task, try_blank_evaluation
 
 _DEFAULT_BATCH = 64
 
@@ -127,7 +129,7 @@ def _model_and_data(trainer: Trainer) -> tuple[Trained, Source]:
 def _task_and_feed(trainer: Trainer, trained: Trained, source: Source) -> tuple[Task, Feed]:
     config = trainer.config
     if trainer.parts.task is not None:
-        return trainer.parts.task, feed_for_own_task(config, source)
+        return task_on(trainer.parts.task, HOST), feed_for_own_task(config, source)
     outputs = trained.outputs or _count_outputs(config, trained.module)
     check_outputs(config, outputs, len(source.classes))
     unweighted = replace(config.train, class_weights=None, pos_weight=None)

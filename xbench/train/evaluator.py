@@ -19,9 +19,9 @@ from xbench.device.tracing import NotReplayable, Tensors
 from xbench.errors import UserError
 from xbench.model.modes import eval_mode
 from xbench.tasks import BuiltInTask, Task
+from xbench.tasks.placing import task_on
 from xbench.train.feed import Feed, blank_arrays, padded
 from xbench.train.forward import Forward
-from xbench.train.objective import task_on
 from xbench.train.scores import Scored, Scores, joined, score_batch
 
 
@@ -37,6 +37,7 @@ class Evaluator:
         self._rows = math.ceil(min(rows, largest_share) / local) * local
         self._batches = math.ceil(largest_share / self._rows)
         self._task, self._feed, self._backend, self._replay = task, feed, backend, replay
+        self._on_device = task_on(task, backend.device), feed.on(backend)
         indices = share(len(source), world.size, world.rank)
         self._loader = EvalLoader(
             config, source, indices, self._rows, workers=backend.hardware.workers, pin_memory=backend.pin_memory
@@ -57,18 +58,14 @@ class Evaluator:
     def why_not_replayed(self, model: nn.Module) -> str | None:
         with eval_mode(model):
             try:
-                self._new_forward(model).replay(self._send(self._blank()))
+                Forward(model, *self._on_device, self._backend).replay(self._send(self._blank()))
             except NotReplayable as reason:
                 return str(reason)
         return None
 
-    def _new_forward(self, model: nn.Module) -> Forward:
-        backend = self._backend
-        return Forward(model, task_on(self._task, backend.device), self._feed.on(backend), backend)
-
     def _forward(self, model: nn.Module) -> Forward:
         """Each evaluation traces afresh, since the model's Python may have changed since the last."""
-        forward = self._new_forward(model)
+        forward = Forward(model, *self._on_device, self._backend)
         if self._replay:
             with suppress(NotReplayable):
                 forward.replay(self._send(self._blank()))

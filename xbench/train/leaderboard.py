@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from xbench.device.tracing import Tensors
-from xbench.metrics import Metric
+from xbench.errors import UserError
+from xbench.metrics import EMA_PREFIX, Metric
 from xbench.rundir.checkpoints import Checkpoint
 from xbench.rundir.run import Line
 
@@ -14,6 +15,11 @@ class Leaderboard:
         self._metric = metric
         self.best: Line | None = None
         self.last: Line | None = None
+
+    def check(self, summary: Line) -> None:
+        """The trial before the first step cannot always tell which metrics a script's task gives."""
+        if (name := self._metric.name.removeprefix(EMA_PREFIX)) not in summary:
+            raise UserError(f"the best checkpoint is chosen by {name!r}, but the task's summarize() does not give it")
 
     def add(self, line: Line) -> bool:
         """Returns whether this is the best so far. Of two that tie, the earlier stays."""

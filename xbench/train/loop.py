@@ -93,6 +93,7 @@ class Loop:
         step, evaluator = self._trainer.step, self._trainer.evaluator
         try:
             raw, *averaged = (s.summary() for s in evaluator([step.model, *([step.ema.module] if step.ema else [])]))
+            self.leaderboard.check(raw)
         except Exception:
             self.checkpointer.save(done, alone=True)  # the training so far is sound
             raise

@@ -1,7 +1,6 @@
 """From a batch's arrays to the loss, as one module: what DDP wraps and torch.compile traces."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import NamedTuple
 
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor, nn
 from xbench.device import Backend
 from xbench.device.tracing import Tensors
 from xbench.errors import UserError
-from xbench.fingerprint import reachable
 from xbench.model.batchnorm import SpanningGroups, weighted_statistics
 from xbench.model.trained import Trained
 from xbench.tasks import Task
 from xbench.tasks.losses import distillation_loss
+from xbench.tasks.placing import task_on
 from xbench.train.feed import Normalise, in_float32
 from xbench.train.prepare import Prepared
 
@@ -41,12 +40,6 @@ class Teacher:
     def __call__(self, images: Tensor) -> Tensor:
         with torch.no_grad():
             return self.module(self.normalise(images)).index_select(1, self.columns)
-
-
-def task_on(task: Task, device: torch.device) -> Task:
-    """A copy whose tensors are on the device, if it holds any. Evaluation goes on using the original, on the host."""
-    moved = {id(t): t.to(device) for t in reachable(task) if isinstance(t, Tensor) and t.device != device}
-    return deepcopy(task, moved) if moved else task
 
 
 class Objective(nn.Module):

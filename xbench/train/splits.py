@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from xbench.config.preprocessing import require_resolved
 from xbench.config.schema import Config
 from xbench.config.stored import is_run
 from xbench.data import Source, open_split
 from xbench.data.arrays import Declaration, checked_declaration
 from xbench.data.sources.dataset import DatasetSource, NumbersSource, list_labels, numbered
 from xbench.data.sources.items import ItemSource
+from xbench.data.sources.splits import Split
 from xbench.errors import UserError
 from xbench.rundir import Run
 from xbench.rundir.manifest import DataRecord
@@ -49,15 +51,15 @@ def began_with_numbered_classes(config: Config) -> bool:
     return bool(classes) and classes == numbered(len(classes))
 
 
-def declared_arrays(task: Task | None) -> Callable[[int], Declaration] | None:
+def declared_arrays(config: Config, task: Task | None) -> Callable[[int], Declaration] | None:
     """For an image size, the arrays that a task declares. None if it takes xbench's own batches."""
-    if task is None or type(task).arrays is Task.arrays:
+    if task is None or task.arrays(require_resolved(config).data.image_size) is None:
         return None
     return lambda size: checked_declaration(task.arrays(size))
 
 
-def open_root(config: Config, task: Task | None, split: Any, classes: Sequence[str] | None = None) -> Source:
-    if declared_arrays(task):
+def open_root(config: Config, task: Task | None, split: Split, classes: Sequence[str] | None = None) -> Source:
+    if declared_arrays(config, task):
         raise UserError("the task declares its own arrays, which data.root does not hold; give train_set and val_set")
     if config.train.task == "regress":
         raise UserError(
@@ -70,7 +72,7 @@ def open_root(config: Config, task: Task | None, split: Any, classes: Sequence[s
 def open_dataset(
     config: Config, task: Task | None, dataset: Any, classes: Sequence[str] | None, *, inherit_names: bool = True
 ) -> Source:
-    if declare := declared_arrays(task):
+    if declare := declared_arrays(config, task):
         if config.train.sampling == "balanced":
             raise UserError("train.sampling=balanced needs class labels, which a task's own arrays lack; use shuffle")
         return ItemSource(dataset, declare)

@@ -1,124 +1,152 @@
 """Trying the model and the task on a few samples, on the CPU, so that a mistake shows before the first step."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import nn
 
-from xbench import keyed
+from xbench.config.plan import Hardware
+from xbench.config.schema import ResolvedConfig
+from xbench.data import EvalLoader, Source
+from xbench.data.arrays import Array, Declaration, image_array
+from xbench.data.sources.items import ItemSource
+from xbench.data.transform_checks import try_samples
+from xbench.data.workloads import TrainWorkload
 from xbench.device.tracing import Tensors
-from xbench.errors import UserError, reason_of
-from xbench.metrics import LOSS, Metric
-from xbench.model.keying import PROBE_ROWS, trainable_leaves, watching_draws
-from xbench.tasks import BuiltInTask, Task
-from xbench.train.feed import in_float32
-from xbench.train.scores import Scores, score_batch
+from xbench.errors import UserError
+from xbench.metrics import Metric
+from xbench.model.keying import PROBE_ROWS, KeyedModel, key_model
+from xbench.model.modes import eval_mode
+from xbench.tasks import BUILT_IN_TASKS, Task
+from xbench.tasks.placing import HOST, task_on
+from xbench.train import task_checks
+from xbench.train.feed import Feed, blank_arrays
+from xbench.train.parts import Parts
+from xbench.words import counted
 
 
-def try_forward(task: Task, module: nn.Module, batch: Tensors, inputs: str) -> Any:
-    """`inputs` describes the batch for a message."""
-    try:
-        output = task.forward(module, batch)
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise UserError(f"the model fails on {inputs}: {reason_of(error)}") from error
-    return in_float32(output)
+@dataclass
+class Tried:
+    """What the trial of a model and a task has found."""
+
+    model: KeyedModel
+    task: Task
+    feed: Feed
+    outputs: int | None
+    unused: list[str]
+    metrics: list[Metric]
+    notes: list[str] = field(default_factory=list)
+    layout_notes: list[str] = field(default_factory=list)
 
 
-def logit_heads(output: Any, *, distilling: bool) -> list[Tensor]:
-    """What a built-in task trains of a model's output: the first head, and with a teacher also the last."""
-    outputs = list(output) if isinstance(output, tuple | list) else [output]
-    heads = [outputs[0], outputs[-1]] if distilling else outputs[:1]
-    if not all(isinstance(head, Tensor) and head.ndim == 2 for head in heads):
+def check_outputs(config: ResolvedConfig, outputs: int, classes: int) -> None:
+    """Only a classifier may have more outputs than the data has classes."""
+    if outputs < classes or (outputs > classes and config.train.task != "classify"):
+        numbers = f"{counted(classes, 'number')} for each image"
+        wanted = numbers if config.train.task == "regress" else counted(classes, "class", "classes")
+        raise UserError(f"the model has {counted(outputs, 'output')}, but the data has {wanted}")
+
+
+def first_samples(config: ResolvedConfig, parts: Parts, train: Source | None) -> tuple[Declaration, Tensors, list[str]]:
+    """Real samples if a script's code makes or reads them, and otherwise blank ones."""
+    if train is None:
+        label = Array((), "int64")
+        declaration = {"image": image_array(config.data.image_size), "label": label, "partner_label": label}
+        declaration["lam"] = Array(())
+    else:
+        declaration = TrainWorkload(config, train, parts.transform).declaration
+    if train is None or all(part is None for part in (parts.loss, parts.task, parts.transform)):
+        return declaration, blank_arrays(declaration, PROBE_ROWS), []
+    batch, notes = try_samples(config, train, parts.transform)
+    return declaration, _probe_rows(batch.arrays), notes
+
+
+def _probe_rows(arrays: Tensors) -> Tensors:
+    return {name: array[torch.arange(PROBE_ROWS) % len(array)] for name, array in arrays.items()}
+
+
+def _key(
+    config: ResolvedConfig, hardware: Hardware, module: nn.Module, task: Task, batch: Tensors
+) -> tuple[KeyedModel, Any]:
+    inputs = f"images of data.image_size={config.data.image_size}"
+    return key_model(
+        module,
+        lambda: task_checks.try_forward(task, module, batch, inputs),
+        traced=hardware.static_shapes or config.device.compile,
+        watch_python=hardware.static_shapes,
+    )
+
+
+def _try_evaluation(config: ResolvedConfig, module: nn.Module, task: Task, batch: Tensors) -> Any:
+    with torch.no_grad(), eval_mode(module):
+        return task_checks.try_forward(task, module, batch, f"images of data.eval_size={config.data.eval_size}")
+
+
+def try_blank_evaluation(config: ResolvedConfig, module: nn.Module) -> Any:
+    size = config.data.eval_size
+    return _try_evaluation(config, module, Task(), {"image": torch.zeros(1, 3, size, size)})
+
+
+def try_built_in_task(
+    config: ResolvedConfig, hardware: Hardware, module: nn.Module, parts: Parts, train: Source | None, samples: Tensors
+) -> Tried:
+    distilling = config.distill.kind != "none"
+    if distilling and hasattr(module, "set_distilled_training"):
+        module.set_distilled_training(True)  # type: ignore[operator]
+    model, output = _key(config, hardware, module, Task(), Feed(config, None, None)(samples))
+    heads = task_checks.logit_heads(output, distilling=distilling)
+    if config.data.eval_size != config.data.image_size:
+        try_blank_evaluation(config, module)
+    outputs = heads[0].shape[1]
+    if train:
+        check_outputs(config, outputs, len(train.classes))
+    task = BUILT_IN_TASKS[config.train.task](config.train, outputs, train.targets if train else None, parts.loss)
+    task = task_on(task, HOST)
+    tried = Tried(model, task, Feed(config, None, outputs), outputs, [], list(task.metrics))
+    logits, *for_the_teacher = heads
+    trained = logits
+    if parts.loss is not None:
+        batch = tried.feed(samples)
+        trained = task_checks.checked_losses(task, logits, batch)
+        tried.layout_notes += task_checks.loss_layout_notes(task, logits, batch)
+    tried.unused = task_checks.unused_parameters(module, [trained, *for_the_teacher])
+    if isinstance(output, tuple | list) and len(output) > len(heads):
+        tried.notes.append(f"the loss leaves out some of the model's {len(output)} outputs; a task can train them all")
+    return tried
+
+
+def try_own_task(
+    config: ResolvedConfig,
+    hardware: Hardware,
+    module: nn.Module,
+    task: Task,
+    train: Source,
+    val: Source,
+    samples: Tensors,
+) -> Tried:
+    if config.distill.kind != "none":
         raise UserError(
-            "the model must return logits shaped (samples, classes); check model.name and model.args. "
-            "For any other output, give xbench.fit a task of your own"
+            "distillation is for the built-in classification, not a task of your own; set distill.kind=none"
         )
-    return heads
+    task, feed = task_on(task, HOST), feed_for_own_task(config, train)
+    batch = feed(samples)
+    model, output = _key(config, hardware, module, task, batch)
+    task_checks.check_rows(output, PROBE_ROWS)
+    unused = task_checks.unused_parameters(module, [task_checks.checked_losses(task, output, batch)])
+    layout_notes = list(task_checks.loss_layout_notes(task, output, batch))
+
+    with EvalLoader(config, val, range(min(len(val), PROBE_ROWS)), PROBE_ROWS, workers=0) as loader:
+        batch = feed(_probe_rows(next(iter(loader)).arrays))
+    output = _try_evaluation(config, module, task, batch)
+    task_checks.check_rows(output, PROBE_ROWS)
+    metrics, notes = task_checks.own_metrics(task, output, batch)
+    return Tried(model, task, feed, None, unused, metrics, notes, layout_notes)
 
 
-def check_rows(output: Any, rows: int) -> None:
-    leaves = tree_leaves(output)
-    if not leaves or not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in leaves):
-        forms = [tuple(leaf.shape) if isinstance(leaf, Tensor) else type(leaf).__name__ for leaf in leaves]
-        raise UserError(
-            f"for {rows} samples the model gave {', '.join(map(str, forms))}. The task's forward() must return "
-            "tensors with samples on axis 0, alone or in a tuple or dict"
-        )
-
-
-def checked_losses(task: Task, output: Any, batch: Tensors) -> Tensor:
-    losses, rows = task.losses(output, batch), len(next(iter(batch.values())))
-    what = "the loss" if isinstance(task, BuiltInTask) else "the task's losses()"
-    if not isinstance(losses, Tensor):
-        raise UserError(f"{what} returned a {type(losses).__name__}; it must return a tensor with one value a sample")
-    if losses.ndim == 0:
-        raise UserError(
-            f"{what} returned one number for the whole batch, but must return one for each sample, shaped (samples,). "
-            'Pass reduction="none" to a torch loss, or leave out the final .mean(). xbench takes the mean itself, '
-            "over all devices and passes"
-        )
-    if losses.shape != (rows,):
-        fix = "Reduce the other axes, as .flatten(1).mean(1) does" if len(losses) == rows else "Keep axis 0"
-        raise UserError(f"{what} returned the shape {tuple(losses.shape)} for {rows} samples, not ({rows},). {fix}")
-    return losses
-
-
-def unused_parameters(module: nn.Module, results: list[Tensor]) -> list[str]:
-    """Those that no gradient from `results` reaches."""
-    reached = trainable_leaves(results)
-    if reached - set(module.parameters()):
-        raise UserError(
-            "the loss or the task has trainable tensors of its own, which would be neither trained nor saved. "
-            "Make them parameters of the model, or freeze them with requires_grad_(False)"
-        )
-    if not reached and any(parameter.requires_grad for parameter in module.parameters()):
-        raise UserError("the loss has no gradient for any weight; look for an argmax, a .detach() or NumPy in it")
-    return [name for name, p in module.named_parameters() if p.requires_grad and p not in reached]
-
-
-@torch.no_grad()
-def loss_layout_notes(task: Task, output: Any, batch: Tensors) -> Iterator[str]:
-    """What in a script's loss would make the run depend on the layout."""
-    output = tree_map_only(Tensor, _made_distinct, output)
-    with watching_draws() as draws:
-        together = checked_losses(task, output, batch)
-    if draws:
-        yield (
-            f"the loss draws randomness that xbench cannot key ({', '.join(sorted(draws))}), "
-            "so its results will change with the layout and on resume"
-        )
-        return
-    fewer = checked_losses(task, *tree_map_only(Tensor, lambda rows: rows[1:], (output, batch)))
-    if not torch.allclose(together[1:], fewer, rtol=1e-4, atol=1e-7, equal_nan=True):
-        yield (
-            "a sample's loss depends on the other samples of its pass, or on earlier calls, "
-            "so the results will change with the layout"
-        )
-
-
-def _made_distinct(values: Tensor) -> Tensor:
-    """A new model gives much the same output for every sample, which would hide a loss that mixes them."""
-    if not values.is_floating_point():
-        return values
-    noise = torch.from_numpy(keyed.uniform(0, "trial", 0, 0, values.numel())).view(values.shape)
-    may_be_probabilities = values.min() >= 0 and values.any()
-    return (values * (1 - noise / 2) if may_be_probabilities else values + noise).float()
-
-
-def own_metrics(task: Task, output: Any, batch: Tensors) -> tuple[list[Metric], list[str]]:
-    """The metrics that a script's task declares or turns out to give, and notes for the plan."""
-    declared = list(task.metrics)
-    if not all(isinstance(metric, Metric) for metric in declared):
-        raise UserError("the task's metrics must be a list such as [xbench.Metric('error', higher_is_better=False)]")
-    scored = score_batch(task, output, batch)
-    try:
-        summary = Scores(task, torch.ones(len(scored.losses), dtype=torch.bool).numpy(), scored).summary()
-    except (ValueError, ArithmeticError) as error:  # some metrics are undefined on so few samples
-        return declared, [f"the task's summarize() failed on a trial of {PROBE_ROWS} samples: {reason_of(error)}"]
-    names = [name for name in summary if name not in (LOSS.name, "count")]
-    if absent := [metric.name for metric in declared if metric.name not in (*names, LOSS.name)]:
-        raise UserError(f"the task's metrics name {absent[0]!r}, but its summarize() gives {names or 'nothing'}")
-    undeclared = [Metric(name, None) for name in names if name not in {metric.name for metric in declared}]
-    return [*declared, *undeclared], []
+def feed_for_own_task(config: ResolvedConfig, source: Source) -> Feed:
+    if not isinstance(source, ItemSource):
+        labels = ("label", "partner_label") if source.target_array.dtype == "int64" else ()
+        return Feed(config, None, len(source.classes), labels)
+    declared = source.declare(config.data.image_size)
+    return Feed(config, None, None, tuple(name for name, array in declared.items() if array.dtype == "int64"))

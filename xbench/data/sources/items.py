@@ -17,7 +17,7 @@ _FINGERPRINTED_ITEMS = 8
 
 
 class ItemSource(Source):
-    """It has no labels that xbench knows of, so all its items count as of class 0."""
+    """Its items have no labels that xbench knows of."""
 
     portable = False
 
@@ -25,7 +25,7 @@ class ItemSource(Source):
         """`declare` gives the arrays for an image size."""
         check_map_style(dataset)
         self._dataset, self.declare, self._labels = dataset, declare, np.zeros(len(dataset), np.uint8)
-        self.classes = tuple(class_names(dataset))
+        super().__init__("The data set", class_names(dataset), None, named=False)
 
     @property
     def stored_labels(self) -> NDArray[np.integer]:
