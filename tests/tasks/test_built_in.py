@@ -216,6 +216,12 @@ def test_settings_that_conflict(capsys, settings, message):
     assert message in capsys.readouterr().err
 
 
+def test_the_plan_shows_what_is_done_for_rare_classes(capsys):
+    assert main(["train", "--dry-run", "train.sampling=balanced", "train.class_weights=balanced"]) == 0
+    plan = capsys.readouterr().out
+    assert "loss ce, class weights balanced, balanced sampling;" in plan and "made up for twice" in plan
+
+
 def test_columns_are_matched_by_name_and_a_wrapped_data_set_is_taken():
     train_set, val_set = Listed([[1.0, 2.0]], ["age", "size"]), Listed([[20.0, 10.0]], ["size", "age"])
     parts = Parts(train_set=xbench.from_dataset(train_set), val_set=xbench.from_dataset(val_set))

@@ -83,7 +83,7 @@ WEIGHTS = torch.tensor([1.0, 2.0, 0.5])
 
 def by_the_targets_sum(logits, targets):
     """NaN for a row of zeros, as padding might be."""
-    return -(targets * WEIGHTS.to(logits.device) * logits.log_softmax(1)).sum(1) / targets.sum(1)
+    return -(targets * WEIGHTS * logits.log_softmax(1)).sum(1) / targets.sum(1)
 
 
 def train_with_tensors_in_the_loss(folder, *overrides):

@@ -16,14 +16,7 @@ from xbench.errors import UserError
 from xbench.importing import from_timm_command, is_timm_command
 from xbench.metrics import without_nan
 
-# A stored config has these from its last start, which may have been on another machine.
-_FOR_ONE_START = {
-    "train.stop_at_step": None,
-    "run.profile": None,
-    "device.backend": "auto",
-    "device.threads": None,
-    "data.workers": None,
-}
+_FOR_ONE_START = {"train.stop_at_step": None, "run.profile": None}
 _EXAMPLES = """examples:
   xbench train                                     the demo, on bundled images
   xbench train --config finetune data.root=photos train.epochs=5 run.dir=runs/mine

@@ -110,6 +110,14 @@ class Plan:
         train, own = self.config.train, self.own_parts
         loss = f"your own loss {own['loss']}" if "loss" in own else f"loss {train.loss}"
         text = f"your own {own['task']}" if "task" in own else f"{train.task}, {loss}"
+        if not {"loss", "task"} & own.keys():
+            weights = {"class weights": train.class_weights, "positive weights": train.pos_weight}
+            text += "".join(
+                f", {name} {'as listed' if isinstance(value, list) else value}"
+                for name, value in weights.items()
+                if value is not None
+            )
+        text += ", balanced sampling" if train.sampling == "balanced" else ""
         return f"{text}; the best checkpoint is chosen by {self.best_by}"
 
     def _data(self) -> str:

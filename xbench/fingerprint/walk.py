@@ -29,7 +29,7 @@ def fingerprint(part: Any, *, weights: bool = True) -> str:
     """A short hash of the source of the user's code that `part` leads to, and of the values that this code reads.
 
     Installed packages count by name and public attributes. Without `weights`, a tensor counts by its shape alone.
-    A part whose `identity` is a string is known by that string and nothing else.
+    If the part's `identity` is a string, the hash is of that string and nothing else.
     """
     return xxhash.xxh3_64_hexdigest(_Walk(weights).describe(part).encode())[:12]
 

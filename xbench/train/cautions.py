@@ -24,6 +24,8 @@ def cautions(config: Config, hardware: Hardware, train: Source | None) -> Iterat
         if published_size != config.data.image_size:
             yield f"the weights were trained at {published_size} px; data.image_size=null uses that"
     yield from _unused_settings(config, train)
+    if config.train.sampling == config.train.class_weights == "balanced":
+        yield "train.sampling and train.class_weights are both balanced, so rare classes are made up for twice"
     if train is not None:
         yield from _about_the_length(config, len(train))
         if config.train.task == "multilabel" and not isinstance(train, ItemSource) and train.targets.ndim == 1:

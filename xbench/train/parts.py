@@ -93,5 +93,6 @@ def _missing_parts(missing: list[str]) -> str:
     return (
         f"this config is from a run whose script gave it its own {' and '.join(missing)}, which a config cannot hold. "
         f"Run that script, or pass {arguments} from Python. "
-        f"To use the recipe's settings in their place, add {instead or 'run.own_parts=[]'}"
+        f"For a new run with the recipe's settings in their place, add {instead or 'run.own_parts=[]'} "
+        "and give it a run.dir of its own"
     )

@@ -37,7 +37,9 @@ class Display(Observer):
         step, last, rate = speed["step"], self._start.steps.stop, speed["images_per_s"]
         left = timedelta(seconds=round((last - step) * self._start.config.train.global_batch / max(rate, 0.01)))
         loss, lr = fmean(line["loss"] for line in steps), steps[-1]["lr"]
-        text = f"loss {loss:.4f}  lr {lr:.2e}  {rate:,.0f} images/s  data wait {speed['data_wait']:.0%}  {left} left"
+        text = (
+            f"mean loss {loss:.4f}  lr {lr:.2e}  {rate:,.0f} images/s  data wait {speed['data_wait']:.0%}  {left} left"
+        )
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=text, completed=step)
         else:
