@@ -11,7 +11,7 @@ from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import random_split
+from torch.utils.data import Subset, random_split
 
 import xbench
 from tests.support import train
@@ -160,6 +160,7 @@ def test_best_by_picks_the_checkpoint_that_is_kept(tmp_path, name):
     run = train_small(tmp_path, *settings, **colours("regress"))
     ranked = sorted(run.evals, key=lambda line: line[name], reverse=name == "r2")
     assert run.manifest["best_step"] == ranked[0]["step"] != ranked[-1]["step"]
+    assert int(run.best_checkpoint.stem[5:]) == ranked[0]["step"] and run.best_checkpoint.exists()
     assert {int(path.stem[5:]) for path in (tmp_path / "checkpoints").iterdir()} == {ranked[0]["step"], 32}
 
 
@@ -233,3 +234,5 @@ def test_random_split_keeps_the_class_names(tmp_path):
     whole = Listed([0, 1, 2] * 10, ["red", "green", "blue"])
     train_set, val_set = random_split(whole, [24, 6], torch.Generator().manual_seed(0))
     assert train_small(tmp_path, model=network, train_set=train_set, val_set=val_set).classes == whole.classes
+    first_two = Subset(whole, [index for index in range(30) if index % 3 < 2])
+    assert xbench.from_dataset(first_two).classes == ("red", "green")

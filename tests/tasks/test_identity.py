@@ -1,7 +1,11 @@
 """A script's parts are part of its run: resuming, `diff`, `stats` and the commands know when they change."""
 
 import json
+import linecache
+import re
 import runpy
+import sys
+from argparse import Namespace
 from functools import partial
 
 import pytest
@@ -17,7 +21,8 @@ from tests.tasks.cases import albumentations_pipeline, colours, network, torchvi
 from xbench import UserError
 from xbench.cli import main
 from xbench.compare.diff import diff
-from xbench.fingerprint import fingerprint
+from xbench.fingerprint.walk import fingerprint
+from xbench.train.parts import Parts
 
 SCRIPT = """
 import argparse, logging, os, torch
@@ -88,6 +93,61 @@ def test_a_change_of_code_or_of_a_value_that_it_reads_shows(tmp_path, old, new):
 def test_comments_layout_and_what_it_does_not_read_do_not(tmp_path, old, new):
     assert old in SCRIPT
     assert fingerprint_of(SCRIPT, tmp_path / "a.py") == fingerprint_of(SCRIPT.replace(old, new), tmp_path / "b.py")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "import functools\n@functools.lru_cache\ndef scale(): return N\ndef part(x): return scale() * x",
+        "import functools\nclass A:\n    @functools.cached_property\n    def s(self): return N\npart = A()",
+        "import enum\nclass E(enum.Enum):\n    A = N\ndef part(x, e=E.A): return x * e.value",
+        "from fractions import Fraction\ndef part(x, f=Fraction(1, N)): return x * f",
+        "import typing\nclass A(typing.NamedTuple):\n    def __call__(self): return N\npart = A()",
+        "get = {0: N}.get\ndef part(x): return get(x)",
+        "import torch\n@torch.jit.script\ndef part(x): return x * N",
+        "import torch\npart = torch.eye(2).to_sparse() * N",
+        "class Bag(dict):\n    __getattr__ = dict.__getitem__\nclass C:\n    def __getattr__(s, n): return {}[n]\n"
+        "part = [Bag(a=N), C()]",
+        "part = [N]\nfor _ in range(3000): part.append([part.pop() if len(part) > 1 else 0])",
+    ],
+    ids=range(10),
+)
+def test_a_change_shows_in_less_usual_code_too(tmp_path, template):
+    files = (("a.py", "2"), ("b.py", "2"), ("c.py", "3"))
+    first, again, other = (fingerprint_of(re.sub(r"\bN\b", n, template), tmp_path / name) for name, n in files)
+    assert first == again != other
+
+
+def test_an_import_inside_a_function_is_followed_and_an_edited_file_is_not_believed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    script, prints = "def part(x):\n    from my_losses import scaled\n    return scaled(x)", []
+    for factor in (2, 30):
+        (tmp_path / "my_losses.py").write_text(f"def scaled(x): return {factor} * x")
+        linecache.clearcache()
+        prints.append(fingerprint_of(script, tmp_path / "a.py"))
+        stale = sys.modules.pop("my_losses").scaled
+    assert prints[0] != prints[1]
+    (tmp_path / "my_losses.py").write_text("def scaled(x): return 2 * x")
+    linecache.clearcache()
+    assert fingerprint(stale) != fingerprint(runpy.run_path(str(tmp_path / "my_losses.py"))["scaled"])
+
+
+class Configured(nn.Module):
+    def __init__(self, args):
+        super().__init__()
+        self.args, self.scale, self.head = args, torch.tensor(args.scale), nn.LazyLinear(3)
+
+    def forward(self, x):
+        return self.head(x.flatten(1)) * self.scale
+
+
+def test_a_models_constants_count_but_not_its_weights_or_settings_that_it_only_keeps(tmp_path):
+    def record(**args):
+        return Parts(model=Configured).records(Configured(Namespace(**args)))
+
+    assert record(scale=1.0, workers=2) == record(scale=1.0, workers=8) != record(scale=2.0, workers=2)
+    assert train_small(tmp_path, **colours() | {"model": Configured(Namespace(scale=1.0))}).status == "finished"
 
 
 def test_code_without_a_file_and_a_declared_identity():

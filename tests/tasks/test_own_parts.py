@@ -39,6 +39,9 @@ def test_a_loss_is_handed_the_mixed_smoothed_targets(tmp_path):
     assert_lockstep(train_small(tmp_path / "own", *MIXING, loss=cross_entropy, **colours()), recipe, 1e-6)
 
 
+CALLS = []
+
+
 class Learnt(nn.Module):
     def __init__(self):
         super().__init__()
@@ -70,6 +73,8 @@ def test_a_loss_that_cannot_work_says_what_to_change(tmp_path, loss, message):
     ("loss", "note"),
     [
         (lambda x, y: cross_entropy(x - x.mean(0), y), "depends on the other samples"),
+        (lambda x, y: cross_entropy(x, y) / cross_entropy(x, y).max().detach(), "depends on the other samples"),
+        (lambda x, y: CALLS.append(1) or cross_entropy(x, y), "keeps state between calls"),
         (lambda x, y: cross_entropy(x + torch.randn_like(x), y), "randomness that xbench cannot key (randn_like)"),
     ],
 )
@@ -174,7 +179,7 @@ def test_a_transform_that_cannot_work_says_what_to_change(tmp_path, transform, m
         train_small(tmp_path, transform=transform, **colours())
 
 
-def test_the_plan_says_which_settings_a_part_relabels(tmp_path):
+def test_the_plan_says_which_settings_a_part_replaces(tmp_path):
     settings = ("augment.policy=3a", "train.class_weights=balanced", "train.stop_at_step=1")
     run = train_small(tmp_path, *settings, transform=v2.Identity(), loss=cross_entropy, **colours())
     assert run.legs[0]["plan"]["notes"] == [
@@ -321,13 +326,14 @@ def changed(**methods):
         (changed(arrays=lambda s, size: {"terms": Array((4,), "int32"), "sum": Array(())}), "is float64, but .* int32"),
         (changed(arrays=lambda s, size: {"terms": Array((4,), "float64")}), "one of the types uint8"),
         (changed(arrays=lambda s, size: {"terms": (4,)}), "needs a shape and a type"),
-        (changed(arrays=lambda s, size: {"terms": Array((4,))}), "is a tuple, but the task declares terms"),
+        (changed(arrays=lambda s, size: {"terms": Array((4,))}), "is a tuple of 2, but the task declares terms"),
         (changed(forward=lambda s, model, batch: model(batch["terms"]).sum()), "samples on axis 0"),
         (changed(losses=Task.losses), "needs a method losses"),
         (changed(scores=lambda s, output, batch: {"error": output["sum"].mean()}), "belongs in counts"),
         (changed(summarize=lambda s, scores, counts: {"error": scores["error"]}), "single numbers"),
         (changed(summarize=lambda s, scores, counts: {"errors": 1}), "metrics name 'error'"),
         (changed(summarize=lambda s, scores, counts: {"error": 1, "step": 1}), "rename it"),
+        ({"task": type("Both", (nn.Module, Sums), {})()}, "list xbench.Task before nn.Module"),
         ({"task": Sums}, "an instance of a subclass"),
         ({"loss": cross_entropy}, "not both"),
         ({"val_set": [(np.zeros(3), 0)]}, "'terms' of validation item 0"),
@@ -353,3 +359,87 @@ def test_a_data_sets_own_draws_are_keyed_for_a_task(tmp_path):
 
     one, two = (train_sums(tmp_path / str(n), f"data.workers={n}", train_set=Noisy(sums(88))) for n in (0, 2))
     assert_same_bits(one, two)
+
+
+def test_so_are_those_of_a_data_set_of_images(tmp_path):
+    class Flipping(Colours):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image[::-1] if random.random() < 0.5 else image, label
+
+    parts = colours() | {"train_set": Flipping(range(88)), "val_set": Flipping(range(9)), "transform": v2.Identity()}
+    one, two = (train_small(tmp_path / str(n), f"data.workers={n}", "augment.repeats=3", **parts) for n in (0, 2))
+    assert_same_bits(one, two)
+    assert one.evals == two.evals
+
+
+def test_a_transform_and_a_task_may_edit_what_they_are_handed(tmp_path):
+    def cut_out(item, rng):
+        item[0][rng.integers(4)] = 0
+        return item
+
+    def losses(self, output, batch):
+        return (output["sum"] - batch["sum"].mul_(2)).square()
+
+    items = sums(88)
+    run = train_sums(tmp_path, "train.ema_decay=1e-9", transform=cut_out, train_set=items, **changed(losses=losses))
+    assert all(terms.all() for terms, _ in items)
+    assert run.evals[-1]["ema_loss"] == pytest.approx(run.evals[-1]["loss"])
+
+
+class Sometimes(Sums):
+    """A second head that only rare samples train."""
+
+    def forward(self, model, batch):
+        return {"sum": model[0](batch["terms"])[:, 0], "rare": model[1](batch["terms"])[:, 0]}
+
+    def losses(self, output, batch):
+        losses, is_rare = super().losses(output, batch), batch["sum"] > 2.5
+        return losses + is_rare * (output["rare"] - 3).square() if is_rare.any() else losses
+
+
+def train_branching(folder):
+    def model():
+        return nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)])
+
+    layouts = {"exact": "device.exact=true", "passes": "train.micro_batch=3"}
+    return [train_sums(folder / name, setting, task=Sometimes(), model=model) for name, setting in layouts.items()]
+
+
+def test_a_loss_that_branches_on_its_samples_is_the_same_on_two_processes(tmp_path):
+    (exact, passes), (exact_on_two, passes_on_two) = (
+        train_branching(tmp_path),
+        in_world(2, train_branching, tmp_path / "2")[0],
+    )
+    assert_same_bits(exact_on_two, exact)
+    assert_lockstep(passes_on_two, passes)
+    assert_lockstep(passes, exact)
+
+
+@pytest.mark.parametrize(
+    ("changes", "note"),
+    [
+        (changed(scores=lambda s, o, b: {"error": o["sum"] - o["sum"].mean()}), "score 'error' depends on the other"),
+        (changed(counts=lambda s, o, b: {"mean": o["sum"].mean()}), "count 'mean' does not add up"),
+        ({"transform": lambda item: (item[0], -item[1])}, "the transform left terms unchanged"),
+    ],
+)
+def test_what_is_likely_a_mistake_is_noted(changes, note):
+    def notes(**parts):
+        with Trainer.ready(small(), Parts(lambda: nn.Linear(4, 1), sums(), sums(), **parts)) as trainer:
+            return trainer.plan.all_notes
+
+    assert notes(task=Sums()) == ()
+    assert note in notes(**{"task": Sums()} | changes)[0]
+
+
+def test_raw_pixels_are_not_passed_off_as_floats(tmp_path):
+    task = changed(arrays=lambda s, size: {"image": Array((3, 4, 4))})
+    with pytest.raises(UserError, match="is uint8, but the task declares float32"):
+        train_sums(tmp_path, **task, train_set=[{"image": torch.zeros(3, 4, 4, dtype=torch.uint8)}])
+
+
+def test_changed_float_targets_are_another_data_set(tmp_path):
+    train_sums(tmp_path, "train.stop_at_step=1")
+    with pytest.raises(UserError, match="the train images"):
+        train_sums(tmp_path, train_set=[(terms, total * 1.01) for terms, total in sums(88)])

@@ -72,7 +72,7 @@ def test_an_observer_that_raises_costs_no_checkpoint_and_hangs_no_rank(tmp_path,
     (run, ends), _ = in_world(2, train_among_failures, tmp_path)
     assert (run.status, ends, saved_steps(tmp_path / "checkpoints")) == ("finished", ["finished"], [8, 6, 4, 2])
     assert_same_bits(run, unwatched)
-    assert "the observer At_on_save failed in on_save: a bug" in run.legs[0]["failed_observers"]
+    assert {f"the observer At_{e} failed in {e}: a bug" for e in EVENTS} < set(run.legs[0]["failed_observers"])
 
 
 def test_its_failure_is_shown_once(tmp_path, capsys):

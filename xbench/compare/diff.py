@@ -156,8 +156,8 @@ def _parts(a: Side, b: Side) -> Iterator[Finding]:
 
 
 def _broken_promise(a: Side, b: Side, parted: Drift | None, weight: float) -> Iterator[Finding]:
-    """What a plan noted is a cause if the runs were fed the same and their losses are not."""
-    if parted and parted.first_step and parted.cause in (None, "arithmetic"):
+    """What a plan noted is a cause if the runs were fed the same and their losses differ by more than rounding."""
+    if parted and parted.cause == "arithmetic":
         for note in dict.fromkeys([*a.layout_notes, *b.layout_notes]):
             x, y = (_devices(side) if note in side.layout_notes else "not noted" for side in (a, b))
             yield Finding("layout", "depends on the layout", x, y, note, weight)
@@ -176,7 +176,10 @@ def _inputs(a: Side, b: Side) -> Iterator[Finding]:
     models = (replace(side.config.model, drop=0.0, drop_path=0.0, bn_group=None) for side in (a, b))
     if a.initial_weights != b.initial_weights and not explained and next(models) == next(models):
         x, y = (str(side.initial_weights)[:8] for side in (a, b))
-        yield Finding("recipe", "initial weights", x, y, "another file, image size or timm release is behind them", 64)
+        why = "another file, image size or timm release is behind them"
+        if "model" in a.parts:
+            why = "a module starts from the weights it has; pass a function that builds it, and the seed decides them"
+        yield Finding("recipe", "initial weights", x, y, why, 64)
 
 
 def _precision(a: Side, b: Side) -> Iterator[Finding]:
@@ -244,14 +247,14 @@ def _execution(a: Side, b: Side) -> Iterator[Finding]:
             ]
             why = "harmless" + (f", but for {' and '.join(shared)}" if shared else "")
         if a.layout_notes or b.layout_notes:
-            why = "they change this run, as its plan noted"
+            why = "they may change this run, as its plan noted"
         yield Finding("execution", "devices", x, y, why, 2)
     raw_a, raw_b = flatten(a.config, "execution"), flatten(b.config, "execution")
     for key in raw_a:
         if raw_a[key] != raw_b[key] and key != "run.own_parts":  # the parts have findings of their own
             why = SETTINGS[key].caveat or "changes no input"
             if key == "train.micro_batch" and (a.layout_notes or b.layout_notes):
-                why = "it changes this run, as its plan noted"
+                why = "it may change this run, as its plan noted"
             if SETTINGS[key].locates_data and not (a.data and b.data):
                 why = "harmless if they hold the same, which only runs can show"
             yield Finding("execution", key, _text(raw_a[key]), _text(raw_b[key]), why)

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from xbench.config.schema import Config
 from xbench.errors import UserError
+from xbench.words import counted
 
 _USUAL_BN_GROUP = 32
 _LARGEST_EXACT_BATCH = 32
@@ -63,9 +64,11 @@ def cut_batch(config: Config, processes: int, devices: int, *, static: bool = Fa
         return _exact(config, processes, group)
     groups = batch // group
     if groups < processes:
-        unit = f"{groups} BatchNorm groups of {group} (model.bn_group)" if group > 1 else f"{batch} samples"
+        unit = f"{counted(groups, 'BatchNorm group')} of {group}" if group > 1 else counted(batch, "sample")
+        smaller = ", or lower model.bn_group (which changes the recipe)" if group > 1 else ""
         raise UserError(
-            f"train.global_batch={batch} holds {unit}, too few for {processes} processes; use at most {groups}"
+            f"train.global_batch={batch} holds {unit}, too few for {processes} processes; "
+            f"use at most {counted(groups, 'process', 'processes')}{smaller}"
         )
     local = devices // processes
     unit_rows = math.lcm(group, local)

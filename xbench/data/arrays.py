@@ -75,8 +75,16 @@ def conformed(value: Any, array: Array, what: str) -> NDArray[Any]:
         values = values.transpose(1, 2, 0)
     elif values.shape == (1, *array.shape):
         values = values[0]
+    is_pixels = values.ndim == 3 and 3 in (values.shape[0], values.shape[2])
+    if is_pixels and {values.dtype.name, array.dtype} == {"uint8", "float32"}:
+        raise UserError(
+            f"{what} is {values.dtype}, but the task declares {array.dtype}. xbench normalises an `image` that is "
+            "uint8 (height, width, 3), in training and evaluation alike: declare that, and leave ToDtype, ToTensor "
+            "and Normalize out of the transform"
+        )
     if values.shape != array.shape:
-        raise UserError(f"{what} is shaped {values.shape}, but the task declares {array.shape}. Crop or resize it")
+        fix = "Its axes are in another order" if sorted(values.shape) == sorted(array.shape) else "Crop or resize it"
+        raise UserError(f"{what} is shaped {values.shape}, but the task declares {array.shape}. {fix}")
     if values.dtype.kind not in ("biuf" if array.dtype == "float32" else "biu"):
         raise UserError(f"{what} is {values.dtype}, but the task declares {array.dtype}")
     converted = values.astype("int32" if array.dtype == "int64" else array.dtype, order="C", copy=False)

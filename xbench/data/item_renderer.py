@@ -31,7 +31,7 @@ class TrainItemRenderer:
         indices, keys = self._order.indices(chunk.step, slots).tolist(), sample_keys(self._seed, chunk.step, slots)
         with as_in_a_worker():
             for row, (slot, index, key) in enumerate(zip(chunk.rows, indices, keys, strict=True)):
-                load = partial(self._source.item, key=key)
+                load = partial(self._source.read_keyed, key=key)
                 used, item = load_or_stand_in(self._source, index, load, self._seed, unreadable)
                 what = f"training {self._source.name(used)}"
                 if self._transform:
@@ -47,7 +47,7 @@ def render_eval_items(source: ItemSource, declaration: Declaration, chunk: Chunk
     with as_in_a_worker():
         for row, index in enumerate(chunk.rows):
             try:
-                _store(source.item(index, key=index), declaration, out, row, f"validation {source.name(index)}")
+                _store(source.read_keyed(index, 0), declaration, out, row, f"validation {source.name(index)}")
             except OSError as error:
                 for array in out.values():
                     array[row] = 0
@@ -60,10 +60,11 @@ def _store(item: Any, declaration: Declaration, out: Arrays, row: int, what: str
     if isinstance(item, tuple | list) and len(item) == len(declaration):
         item = dict(zip(declaration, item, strict=True))
     if not isinstance(item, Mapping) or declaration.keys() - item.keys():
-        held = f" with the keys {', '.join(map(str, item))}" if isinstance(item, Mapping) else ""
+        held = f" of {len(item)}" if isinstance(item, tuple | list) else ""
+        held = f" with the keys {', '.join(map(str, item))}" if isinstance(item, Mapping) else held
         raise UserError(
             f"{what} is a {type(item).__name__}{held}, but the task declares {', '.join(declaration)}. "
-            "Give a mapping with those keys, or a tuple in that order"
+            f"Give a mapping with those keys, or a tuple of {len(declaration)} in that order"
         )
     for name, array in declaration.items():
         out[name][row] = conformed(item[name], array, f"{name!r} of {what}")

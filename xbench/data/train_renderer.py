@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from xbench import keyed
 from xbench.config.schema import ResolvedConfig
 from xbench.data.arrays import Arrays
 from xbench.data.augment.mixing import UNMIXED, Mix, draw_mixes
@@ -37,7 +38,7 @@ class TrainRenderer:
         self._smoothing = 0.0 if config.train.task == "regress" else config.augment.label_smoothing
 
     def __call__(self, chunk: Chunk, out: Arrays) -> Rendered:
-        with self.views.scope():
+        with self.source.reading(), self.views.scope():
             return self._render(chunk, out)
 
     def _render(self, chunk: Chunk, out: Arrays) -> Rendered:
@@ -73,18 +74,19 @@ class TrainRenderer:
     def _render_slots(self, step: int, slots: NDArray[np.int64], unreadable: list[str]) -> Iterator[dict[int, _Sample]]:
         """The views of one image at a time, by slot, from one decode."""
         indices, draws = self.order.indices(step, slots).tolist(), self.views.draw(step, slots)
+        key = keyed.key(self.config.seed, "read", step)  # not by slot, since one reading serves all repeats
         draws_of: dict[int, dict[int, Any]] = defaultdict(dict)
         for index, slot, draw in zip(indices, slots.tolist(), draws, strict=True):
             draws_of[index][slot] = draw
         for index, by_slot in draws_of.items():
             repeats = list(by_slot.values())
-            load = partial(self._load, draws=repeats)
+            load = partial(self._load, draws=repeats, key=key)
             used, loaded = load_or_stand_in(self.source, index, load, self.config.seed, unreadable)
             target, views = self.source.target(used), self.views.make(loaded, repeats)
             yield {slot: _Sample(used, target, view) for slot, view in zip(by_slot, views, strict=True)}
 
-    def _load(self, index: int, draws: list[Any]) -> Any:
-        return self.views.load(self.source.read(index), draws)
+    def _load(self, index: int, draws: list[Any], key: int) -> Any:
+        return self.views.load(self.source.read_keyed(index, key), draws)
 
 
 def _mix(out: NDArray[Any], image: NDArray[Any], partner: NDArray[Any], mix: Mix) -> None:

@@ -1,13 +1,16 @@
 """Calling a user's transform on one sample, with every generator that it may use seeded from the sample's key."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from xbench import keyed
 from xbench.config.schema import ResolvedConfig
@@ -15,7 +18,7 @@ from xbench.data.decode import decode
 from xbench.data.seeding import as_in_a_worker, sample_keys, seed_globals
 from xbench.data.sources.base import StoredImage
 from xbench.errors import UserError
-from xbench.fingerprint import reachable
+from xbench.fingerprint.walk import reachable
 
 
 class KeyedTransform:
@@ -33,11 +36,17 @@ class KeyedTransform:
         return _as_image(self._call(image, key), size)
 
     def on_item(self, item: Any, key: int, names: Sequence[str]) -> Any:
-        """`names` are those of a tuple's entries."""
+        """`names` are those of a tuple's entries. The transform gets a copy, since the data set may keep its item."""
+        item = _copied(item)
         if _is_albumentations(self._transform):
-            named = item if isinstance(item, Mapping) else dict(zip(names, item, strict=False))
+            named = by_name(item, names)
             item = {name: np.array(part) if isinstance(part, Image.Image) else part for name, part in named.items()}
-        return self._call(item, key)
+        try:
+            return self._call(item, key)
+        except Exception as error:
+            generator = " and a NumPy generator" if self._takes_generator else ""
+            error.add_note(f"A task's transform gets the whole item, here a {type(item).__name__}{generator}.")
+            raise
 
     def _call(self, sample: Any, key: int) -> Any:
         seed_globals(key)
@@ -72,6 +81,18 @@ class TransformedViews:
         """Each call gets a copy, since a transform may draw on its image."""
         views = (self._transform.on_image(loaded.copy(), key, self._config.data.image_size) for key in draws)
         return [np.dstack([view, view[..., :1]]).copy() if view.dtype == np.uint8 else view for view in views]
+
+
+def by_name(item: Any, names: Iterable[str]) -> Mapping[str, Any]:
+    """An item's entries. Empty for one, such as a path, that only a transform turns into arrays."""
+    if isinstance(item, tuple | list):
+        return dict(zip(names, item, strict=False))
+    return item if isinstance(item, Mapping) else {}
+
+
+def _copied(item: Any) -> Any:
+    """`deepcopy` would copy all of the tensor that an item is a slice of."""
+    return tree_map(lambda part: part.clone() if isinstance(part, Tensor) else deepcopy(part), item)
 
 
 def _is_albumentations(value: Any) -> bool:

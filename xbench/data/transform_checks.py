@@ -1,6 +1,7 @@
 """Trying a user's transform, or a task's items, before the first step."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from xbench.config.schema import ResolvedConfig, ResolvedData
 from xbench.data.loader import Batch, TrainLoader
 from xbench.data.sources.base import Source
 from xbench.data.sources.items import ItemSource
+from xbench.data.transform import KeyedTransform, by_name
 from xbench.errors import UserError
-from xbench.fingerprint import reachable
+from xbench.fingerprint.walk import reachable
 
 _TRIED_SAMPLES = 24  # a transform whose only draw is a coin toss passes by chance once in 2**24 runs
 
@@ -30,8 +32,35 @@ def try_samples(
             "It has a generator or other state of its own. Draw from the global generators of Python, NumPy or "
             "torch, or from the `rng` that transform(sample, rng) is handed"
         )
-    makes_floats = not isinstance(source, ItemSource) and first[0].images.is_floating_point()
-    return first[0], list(_check_floats(config, transform, first[0])) if makes_floats else []
+    if transform is None:
+        return first[0], []
+    if isinstance(source, ItemSource):
+        return first[0], list(_check_items(config, source, transform))
+    return first[0], list(_check_floats(config, transform, first[0])) if first[0].images.is_floating_point() else []
+
+
+def _check_items(config: ResolvedConfig, source: ItemSource, transform: Callable[..., Any]) -> Iterator[str]:
+    """A library's pipeline passes over what it does not recognise, such as a box in a plain array."""
+    declared, keyed_transform = source.declare(config.data.image_size), KeyedTransform(transform)
+    untouched = [name for name, array in declared.items() if array.shape]
+    with source.reading():
+        for key in range(_TRIED_SAMPLES):
+            with suppress(OSError):
+                item = source.read_keyed(key % len(source), key)
+                pair = item, keyed_transform.on_item(item, key, list(declared))
+                before, after = (by_name(each, declared) for each in pair)
+                untouched = [n for n in untouched if n in before and np.array_equal(before[n], after[n])]
+    if untouched:
+        yield (
+            f"the transform left {', '.join(untouched)} unchanged in {_TRIED_SAMPLES} samples. If that is not meant: "
+            "torchvision moves only tensors, PIL images and tv_tensors, and Albumentations only the keys that it knows"
+        )
+    if _normalising_steps(transform):
+        yield "the transform has a Normalize, which the validation items do not pass through"
+
+
+def _normalising_steps(transform: Callable[..., Any]) -> list[Any]:
+    return [member for member in reachable(transform) if type(member).__name__ == "Normalize"]
 
 
 def _check_floats(config: ResolvedConfig, transform: Any, batch: Batch) -> Iterator[str]:
@@ -40,7 +69,7 @@ def _check_floats(config: ResolvedConfig, transform: Any, batch: Batch) -> Itera
     if config.distill.kind != "none":
         raise UserError("the teacher normalises pixels in its own way, so the transform must return uint8, not floats")
     ours = f"evaluation normalises with data.mean={data.mean} and data.std={data.std}"
-    steps = [member for member in reachable(transform) if type(member).__name__ == "Normalize"]
+    steps = _normalising_steps(transform)
     if len(steps) == 1:
         mean, std = (np.broadcast_to(np.asarray(values, float), 3).round(6) for values in (steps[0].mean, steps[0].std))
         if not _normalises_as(data, mean, std):

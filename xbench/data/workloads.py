@@ -72,10 +72,14 @@ class EvalWorkload:
         return self._render
 
     def _render(self, chunk: Chunk, out: Arrays) -> Rendered:
+        with self.source.reading():
+            return self._render_rows(chunk, out)
+
+    def _render_rows(self, chunk: Chunk, out: Arrays) -> Rendered:
         images, labels, unreadable, skipped = out["image"], out["label"], [], []
         for row, index in enumerate(chunk.rows):
             try:
-                image = fit_for_evaluation(decode(self.source.read(index), self.data), self.data)
+                image = fit_for_evaluation(decode(self.source.read_keyed(index, 0), self.data), self.data)
                 images[row] = np.frombuffer(image.tobytes(), np.uint8).reshape(images.shape[1:])
                 labels[row] = self.source.target(index)
             except OSError as error:

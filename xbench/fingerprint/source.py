@@ -4,11 +4,14 @@ Source, since bytecode changes with the Python version, and a run may move to a 
 """
 
 import ast
+import dis
 import linecache
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache
+from importlib.util import resolve_name
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -20,19 +23,23 @@ _COLLECTING = ("append", "extend")
 
 
 def read_function(function: FunctionType) -> tuple[str, list[Chain]]:
-    """Its text, and the chains in it. Code typed at a prompt has no source, so its bytecode stands in."""
+    """Its text, and the chains in it. Bytecode stands in if there is no source, or the file has been edited."""
     code = function.__code__
-    linecache.checkcache(code.co_filename)
-    definition = _find("".join(linecache.getlines(code.co_filename, function.__globals__)), code)
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    definition = _find(source, code) if _is_source_of(source, code) else None
     if definition is None:
         parts = list(_nested(code))
         constants = [[c for c in part.co_consts if not isinstance(c, CodeType | frozenset)] for part in parts]
         names = [name for part in parts for name in part.co_names + part.co_freevars]
         return repr(([part.co_code for part in parts], constants, names)), [(name,) for name in names]
-    body = definition.body if isinstance(definition.body, list) else [ast.Expr(definition.body)]
-    statements = [statement for statement in body if isinstance(definition, ast.Lambda) or not _is_comment(statement)]
-    text = [*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *map(ast.unparse, statements)]
-    return "\n".join(text), _chains(ast.Module(deepcopy(statements), []))
+    tree = ast.Module(
+        deepcopy(definition.body) if isinstance(definition.body, list) else [ast.Expr(definition.body)], []
+    )
+    for node in ast.walk(tree) if isinstance(definition, ast.FunctionDef) else ():
+        if isinstance(node, ast.Module | ast.FunctionDef | ast.ClassDef):
+            node.body = [statement for statement in node.body if not _is_comment(statement)]
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return "\n".join([*arguments, ast.unparse(tree)]), _chains(tree)
 
 
 def outside_variables(function: FunctionType) -> Mapping[str, Any]:
@@ -46,6 +53,29 @@ def outside_variables(function: FunctionType) -> Mapping[str, Any]:
     return variables
 
 
+def inner_imports(function: FunctionType) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each module that a function imports as it runs, and the names that it takes from it."""
+    for code in _nested(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                name = resolve_name("." * level.argval + step.argval, function.__globals__.get("__package__"))
+                yield name, names.argval or code.co_names
+
+
+def _is_source_of(source: str, code: CodeType) -> bool:
+    """A notebook's cell is not a file, and so cannot have been edited."""
+    return not os.path.isfile(code.co_filename) or code in _compiled(source, code.co_filename)
+
+
+@lru_cache(maxsize=16)
+def _compiled(source: str, file: str) -> list[CodeType]:
+    try:
+        return list(_nested(compile(source, file, "exec", dont_inherit=True)))
+    except SyntaxError:
+        return []
+
+
 def _nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -57,7 +87,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _definitions(source: str) -> list[Definition]:
     try:
         return [node for node in ast.walk(ast.parse(source)) if isinstance(node, Definition)]
-    except SyntaxError:  # the file has been edited since it was imported
+    except SyntaxError:  # a cell with a magic command
         return []
 
 

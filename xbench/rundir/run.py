@@ -99,6 +99,14 @@ class Run:
         return [Metric(**fields) for fields in self.manifest["metrics"]]
 
     @property
+    def best_checkpoint(self) -> Path | None:
+        """The file of the best evaluation, for `model.checkpoint`. None before the first evaluation."""
+        from xbench.rundir.checkpoints import checkpoint_path  # imports torch
+
+        step = self.manifest.get("best_step")
+        return checkpoint_path(self.dir / CHECKPOINTS, step) if step else None
+
+    @property
     def stopped_by(self) -> str | None:
         """The observer that ended the run early, if one did."""
         return self.legs[-1].get("stopped_by") if self.status == "stopped" else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from xbench.fingerprint import reachable
+from xbench.fingerprint.walk import reachable
 from xbench.tasks.task import Task
 
 HOST = torch.device("cpu")

@@ -78,6 +78,8 @@ def evaluate(
         backend, hardware = trainer.backend, trainer.backend.hardware
         _warn(hardware.warnings, backend.world.is_main)
         trained, source = _model_and_data(trainer)
+        if "model" in config.run.own_parts and not config.model.checkpoint and model is not None:
+            _warn(["model.checkpoint is unset, so the module is scored with the weights it has"], backend.world.is_main)
         task, feed = _task_and_feed(trainer, trained, source)
         rows = (config.train.micro_batch or _DEFAULT_BATCH) * hardware.devices // backend.world.size
         evaluator = trainer.evaluator_of(source, task, feed, rows=rows, replay=backend.tracer is not None)

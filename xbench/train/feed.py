@@ -36,32 +36,36 @@ class Normalise:
 
 class Feed:
     def __init__(
-        self, config: ResolvedConfig, backend: Backend | None, classes: int | None, long_arrays: tuple[str, ...] = ()
+        self, config: ResolvedConfig, backend: Backend | None, classes: int | None, own: Declaration | None = None
     ) -> None:
         """It normalises the `image`, and adds the `target`.
 
         Args:
             backend: None for batches on the host.
             classes: The width of the `target` to add. None adds none, as for a task's own arrays.
-            long_arrays: Those to give as int64, which XLA is sent as int32.
+            own: The arrays that a script's task is handed. It gets copies, which it may edit, and they have
+                their declared types although XLA is sent int64 as int32.
         """
-        self._config, self._classes, self._long_arrays = config, classes, long_arrays
+        self._config, self._classes, self._own = config, classes, own or {}
         self._normalise = Normalise(config.data, backend)
         self._smoothing = 0.0 if config.train.task == "regress" else config.augment.label_smoothing
         self._answers = 2 if config.train.task == "multilabel" else None
 
     def on(self, backend: Backend) -> "Feed":
-        return Feed(self._config, backend, self._classes, self._long_arrays)
+        return Feed(self._config, backend, self._classes, self._own)
 
     def __call__(self, arrays: Mapping[str, Tensor]) -> Tensors:
-        batch = {name: array.long() if name in self._long_arrays else array for name, array in arrays.items()}
+        batch = dict(arrays)
+        for name, declared in self._own.items():
+            if name in batch:
+                batch[name] = batch[name].to(getattr(torch, declared.dtype), copy=True)
         if "image" in batch:
             batch["image"] = self._normalise(batch["image"])
         if self._classes and "lam" in batch:
             labels = arrays["label"], arrays["partner_label"]
             batch["target"] = mixed_targets(*labels, batch["lam"], self._classes, self._smoothing, self._answers)
         elif self._classes:
-            batch["target"] = as_rows(arrays["label"], self._classes)
+            batch["target"] = as_rows(arrays["label"], self._classes).clone()
         return batch
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from xbench.config import Config
+from xbench.config.plan import Plan
 from xbench.errors import UserError
 from xbench.metrics import describe_scores
 from xbench.model.recognise import as_timm_model
@@ -120,7 +121,7 @@ def _train_leg(
     first = claimed.checkpoint.step if claimed.checkpoint else 0
     steps = range(first, max(first, min(trainer.total_steps, config.train.stop_at_step or trainer.total_steps)))
     if claimed.checkpoint:
-        _announce_resume(claimed, trainer.plan.hardware.precision, display)
+        _announce_resume(claimed, trainer.plan, display)
     writer = _open_writer(trainer, claimed, first, timm_model) if world.is_main else None
     profiler = [Profiler(config.run.profile, trainer.backend)] if config.run.profile else []
     audience = Audience([*trackers(config), *profiler, display, *observers] if world.is_main else [])
@@ -168,15 +169,17 @@ def _status(ended_by: str | None, ran_to_the_end: bool) -> str:
 
 def _close(writer: RunWriter | None, audience: Audience, status: str) -> None:
     """The manifest comes first, so that an observer finds the run as it will stay."""
+    if writer is None:
+        return
+    if audience.stopped_by and status == "stopped":
+        writer.leg["stopped_by"] = audience.stopped_by
+    writer.leg["failed_observers"] = audience.failures
     try:
-        if writer and audience.failures:
-            writer.leg["failed_observers"] = audience.failures
-        if writer and audience.stopped_by and status == "stopped":
-            writer.leg["stopped_by"] = audience.stopped_by
-        if writer:
-            writer.close(status)
+        writer.close(status)
     finally:
         audience.tell("on_end", status)
+    if audience.failures:  # there may be new ones
+        writer.close(status)
 
 
 def _farewell(status: str, folder: Path, config: Config, observer: str | None) -> str:
@@ -190,11 +193,17 @@ def _farewell(status: str, folder: Path, config: Config, observer: str | None) -
     return f"{status}: saved in {folder}; to resume, {' and '.join(changes) or 'run the same command again'}"
 
 
-def _announce_resume(claimed: Claim, precision: str, display: Display) -> None:
+def _announce_resume(claimed: Claim, plan: Plan, display: Display) -> None:
     assert claimed.manifest and claimed.checkpoint
+    before = claimed.manifest["legs"][-1]["plan"]
     display.say(f"resuming after step {claimed.checkpoint.step}")
-    if (before := claimed.manifest["legs"][-1]["plan"]["precision"]) != precision:
-        display.say(f"warning: the precision changes from {before} to {precision}")
+    if before["precision"] != plan.hardware.precision:
+        display.say(f"warning: the precision changes from {before['precision']} to {plan.hardware.precision}")
+    if before["best_by"] != plan.best_by:
+        display.say(
+            f"warning: the best checkpoint so far was chosen by {before['best_by']}. Later ones are compared with it "
+            f"by {plan.best_by}, and earlier ones are not looked at again"
+        )
 
 
 def _trained_weights(folder: Path) -> dict[str, Tensor] | None:

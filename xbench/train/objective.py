@@ -52,6 +52,7 @@ class Objective(nn.Module):
         self.samples, self.batch_norms, self.bn_group = keyed.samples, keyed.batch_norms, plan.bn_group
         self.distill, self.teacher = plan.config.distill, teacher
         self.feed, self.precision = prepared.feed.on(backend), backend.precision
+        self.may_branch = prepared.may_branch
         vars(self)["task"] = task_on(prepared.task, backend.device)  # never a submodule, even if it is a module
 
     def begin(self, inputs: Inputs, groups: SpanningGroups | None = None) -> None:
@@ -76,4 +77,7 @@ class Objective(nn.Module):
             # A distilled DeiT has a second head for the teacher; any other model uses its one head twice.
             student, alpha = output if isinstance(output, Tensor) else output[-1], self.distill.alpha
             losses = losses * (1 - alpha) + distillation_loss(student, taught.float(), self.distill) * alpha
-        return (losses * inputs.weights).sum()
+        total = (losses * inputs.weights).sum()
+        if self.may_branch:  # every weight gets a gradient in every pass, if only of zeros, as the ranks' sums need
+            total = total + 0 * torch.stack([p.flatten()[:1].float().sum() for p in self.model.parameters()]).sum()
+        return total

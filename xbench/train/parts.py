@@ -10,7 +10,7 @@ from torch import nn
 
 from xbench.config.schema import PARTS, Config
 from xbench.errors import UserError
-from xbench.fingerprint import fingerprint
+from xbench.fingerprint.walk import fingerprint
 from xbench.model.build import Built, build_keyed
 from xbench.rundir.manifest import PartRecord
 from xbench.tasks import Loss, Task
@@ -35,6 +35,8 @@ class Parts:
             raise UserError(
                 "task must be an instance of a subclass of xbench.Task; built-in ones are set by train.task"
             )
+        if self.task is not None and type(self.task).forward is nn.Module.forward:
+            raise UserError("the task inherits nn.Module's forward(); list xbench.Task before nn.Module in its bases")
         if self.task is not None and self.loss is not None:
             raise UserError("give loss or task, not both: a task's loss is its losses() method")
         for part in ("model", "loss", "transform"):
@@ -73,9 +75,10 @@ class Parts:
 
     def records(self, module: nn.Module | None) -> dict[str, PartRecord]:
         """For the run's identity. `module` is what `build_model` made; its weights have a hash of their own."""
+        weights = list(module.state_dict(keep_vars=True).values()) if module is not None else []
         values = {"model": module, "loss": self.loss, "task": self.task, "transform": self.transform}
         return {
-            part: {"name": name_of(value), "fingerprint": fingerprint(value, weights=part != "model")}
+            part: {"name": name_of(value), "fingerprint": fingerprint(value, weights)}
             for part, value in values.items()
             if value is not None
         }

@@ -30,6 +30,7 @@ class Prepared:
     declaration: Declaration  # of a training batch
     outputs: int | None  # the width of a built-in task's logits
     unused: list[str]  # parameters that the loss does not depend on
+    may_branch: bool  # the task reads values, so a pass may leave out some parameters
     metrics: list[Metric]
     best_by: Metric
 
@@ -67,7 +68,18 @@ def prepare(
     )
     if hardware.static_shapes:
         plan = replace(plan, why_not_replayed=model.varies if config.device.replay else "device.replay=false")
-    return Prepared(plan, model, tried.task, tried.feed, declaration, tried.outputs, tried.unused, metrics, best_by)
+    return Prepared(
+        plan,
+        model,
+        tried.task,
+        tried.feed,
+        declaration,
+        tried.outputs,
+        tried.unused,
+        tried.may_branch,
+        metrics,
+        best_by,
+    )
 
 
 def with_loss(metrics: Sequence[Metric]) -> list[Metric]:

@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from xbench.data import Batch
 from xbench.device import Backend
 from xbench.device.tracing import NotReplayable, Tensors
-from xbench.errors import UserError
+from xbench.errors import RunError, UserError
 from xbench.model.batchnorm import update_running_statistics
 from xbench.rundir.checkpoints import Checkpoint
 from xbench.rundir.tensors import select_prefix
@@ -39,7 +39,8 @@ class Stepper:
         average = backend.place(deepcopy(model.module)) if decay else None
         self.model = backend.place(model.module).train()
         self.objective = Objective(prepared, teacher, backend)
-        self.sum = backend.parallelize(self.objective, plan.cut, [self.model.get_parameter(n) for n in prepared.unused])
+        self._unused = {name: self.model.get_parameter(name) for name in prepared.unused}
+        self.sum = backend.parallelize(self.objective, plan.cut, list(self._unused.values()))
         self.ema = Ema(average, self.model, decay, config.train.ema_warmup, backend) if average and decay else None
         self.optimizer = build_optimizer(config, self.model, fused=backend.fused_optimizers)
         self.scaler = backend.precision.loss_scaler()
@@ -99,7 +100,13 @@ class Stepper:
 
     def gradients(self, batch: Batch) -> Tensor:
         """Leave the global batch's gradient in `.grad`; return its loss, then its BatchNorm statistics."""
-        return self.sum.whole_step(lambda: self._run_passes(batch))
+        totals = self.sum.whole_step(lambda: self._run_passes(batch))
+        if self.config.device.exact and (late := [n for n, p in self._unused.items() if p.grad is not None]):
+            raise RunError(
+                f"{late[0]} has a gradient, but had none in the trial before the first step, so exact mode does not "
+                "sum it. Let every pass use every weight: multiply by a mask in place of an `if`"
+            )
+        return totals
 
     def _run_passes(self, batch: Batch) -> None:
         for inputs, last in self.passes(batch):

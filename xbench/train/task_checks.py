@@ -1,10 +1,12 @@
 """What a model's output, a loss and a task's metrics must be like, and what to say if they are not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from xbench import keyed
@@ -12,9 +14,10 @@ from xbench.device.tracing import Tensors
 from xbench.errors import UserError, reason_of
 from xbench.metrics import LOSS, Metric
 from xbench.model.keying import PROBE_ROWS, trainable_leaves, watching_draws
+from xbench.model.python_state import PythonState
 from xbench.tasks import BuiltInTask, Task
 from xbench.train.feed import in_float32
-from xbench.train.scores import Scores, score_batch
+from xbench.train.scores import Scores, joined, score_batch
 
 
 def try_forward(task: Task, module: nn.Module, batch: Tensors, inputs: str) -> Any:
@@ -65,14 +68,28 @@ def checked_losses(task: Task, output: Any, batch: Tensors) -> Tensor:
     return losses
 
 
-def unused_parameters(module: nn.Module, results: list[Tensor]) -> list[str]:
-    """Those that no gradient from `results` reaches."""
+class ValueReads(TorchDispatchMode):
+    """Notices whether code looks at a tensor's values, on which it may then branch."""
+
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        by_mask = func is torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
+        varying_shape = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
+        self.seen |= by_mask or varying_shape or torch.Tag.data_dependent_output in func.tags
+        return func(*args, **(kwargs or {}))
+
+
+def unused_parameters(module: nn.Module, results: list[Tensor], *, may_branch: bool = False) -> list[str]:
+    """Those that no gradient from `results` reaches. None are known if the code may take another branch later."""
     reached = trainable_leaves(results)
     if reached - set(module.parameters()):
         raise UserError(
             "the loss or the task has trainable tensors of its own, which would be neither trained nor saved. "
             "Make them parameters of the model, or freeze them with requires_grad_(False)"
         )
+    if may_branch:
+        return []
     if not reached and any(parameter.requires_grad for parameter in module.parameters()):
         raise UserError("the loss has no gradient for any weight; look for an argmax, a .detach() or NumPy in it")
     return [name for name, p in module.named_parameters() if p.requires_grad and p not in reached]
@@ -81,21 +98,42 @@ def unused_parameters(module: nn.Module, results: list[Tensor]) -> list[str]:
 @torch.no_grad()
 def loss_layout_notes(task: Task, output: Any, batch: Tensors) -> Iterator[str]:
     """What in a script's loss would make the run depend on the layout."""
-    output = tree_map_only(Tensor, _made_distinct, output)
+    output, before = tree_map_only(Tensor, _made_distinct, output), PythonState({"task": task})
     with watching_draws() as draws:
-        together = checked_losses(task, output, batch)
+        together = checked_losses(task, *_rows(output, batch, range(PROBE_ROWS)))
     if draws:
         yield (
             f"the loss draws randomness that xbench cannot key ({', '.join(sorted(draws))}), "
             "so its results will change with the layout and on resume"
         )
         return
-    fewer = checked_losses(task, *tree_map_only(Tensor, lambda rows: rows[1:], (output, batch)))
-    if not torch.allclose(together[1:], fewer, rtol=1e-4, atol=1e-7, equal_nan=True):
+    apart = torch.stack([checked_losses(task, *_rows(output, batch, [row, row]))[0] for row in range(PROBE_ROWS)])
+    if not torch.allclose(together, apart, rtol=1e-4, atol=1e-6, equal_nan=True):
         yield (
-            "a sample's loss depends on the other samples of its pass, or on earlier calls, "
-            "so the results will change with the layout"
+            "a sample's loss depends on the other samples of its pass, or on earlier calls, so the results will "
+            'change with the layout. Does a part of it lack reduction="none"?'
         )
+    elif before.first_change(PythonState({"task": task})):
+        yield "the loss keeps state between calls; if that steers it, the results will change with the layout"
+
+
+def score_notes(task: Task, output: Any, batch: Tensors) -> Iterator[str]:
+    """Scores that mix samples, and counts that do not add up."""
+    output = tree_map_only(Tensor, _made_distinct, output)
+    twice = [row for row in range(PROBE_ROWS) for _ in range(2)]  # one row alone would trip up a `squeeze()`
+    together = score_batch(task, *_rows(output, batch, twice))
+    apart = joined([score_batch(task, *_rows(output, batch, [row, row])) for row in range(PROBE_ROWS)])
+    for ours, theirs, fault in (
+        (together.scores, apart.scores, "the score {!r} depends on the other samples of its batch"),
+        (together.counts, apart.counts, "the count {!r} does not add up over batches"),
+    ):
+        for name in ours:
+            if not np.allclose(ours[name], theirs[name], rtol=1e-4, atol=1e-6, equal_nan=True):
+                yield f"{fault.format(name)}, so the metrics will change with the layout"
+
+
+def _rows(output: Any, batch: Tensors, rows: Sequence[int]) -> tuple[Any, Tensors]:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach()[list(rows)], (output, batch))
 
 
 def _made_distinct(values: Tensor) -> Tensor:
@@ -114,7 +152,7 @@ def own_metrics(task: Task, output: Any, batch: Tensors) -> tuple[list[Metric], 
         raise UserError("the task's metrics must be a list such as [xbench.Metric('error', higher_is_better=False)]")
     scored = score_batch(task, output, batch)
     try:
-        summary = Scores(task, torch.ones(len(scored.losses), dtype=torch.bool).numpy(), scored).summary()
+        summary = Scores(task, np.ones(len(scored.losses), bool), scored).summary()
     except (ValueError, ArithmeticError) as error:  # some metrics are undefined on so few samples
         return declared, [f"the task's summarize() failed on a trial of {PROBE_ROWS} samples: {reason_of(error)}"]
     names = [name for name in summary if name not in (LOSS.name, "count")]

@@ -36,6 +36,9 @@ from xbench.train.splits import Splits, began_with_numbered_classes, open_root, 
 from xbench.train.stepper import Stepper
 
 _NO_PARTS = Parts()
+_UNKEYED_MODULE = (
+    "the model starts from the weights it has; for the seed to decide them, pass a function that builds it"
+)
 
 
 class Trainer:
@@ -92,14 +95,17 @@ class Trainer:
     def check_ranks_agree(self) -> None:
         """A module may hold its rank or its device, so the ranks' models are compared by name."""
         parts = describe_parts(self.part_records)
-        if "model" in parts:
-            parts["model"] = self.part_records["model"]["name"]
+        for part, record in self.part_records.items():
+            if part == "model" or self.config.run.accept_changed_parts:
+                parts[part] = record["name"]
         local = {key: value for key, value in flatten(self.config).items() if not SETTINGS[key].per_node}
         local |= identity(self.config, self.splits.describe(), parts) | {"the precision": self.backend.precision.name}
         first, *others = self.backend.world.gather(local)
         for rank, other in enumerate(others, 1):
             if changes := differences(first, other):
-                raise UserError(f"rank 0 and rank {rank} differ; give all the same command and data:{changes}")
+                in_code = any(first.get(f"the {part}") != other.get(f"the {part}") for part in parts.keys() - {"model"})
+                way_out = "\nIf your code only holds its rank or the like, add run.accept_changed_parts=true" * in_code
+                raise UserError(f"rank 0 and rank {rank} differ; give all the same command and data:{changes}{way_out}")
 
     def build(self, *, load_weights: bool = True) -> None:
         """Without `load_weights` none are read, since a checkpoint is about to replace them."""
@@ -139,6 +145,8 @@ class Trainer:
             if not (classes or settings.num_classes):
                 raise UserError("the data set has no .classes, so set model.num_classes to the model's outputs")
             return build_model(self.config, classes, load=load_weights)
+        if load_weights and not settings.checkpoint and isinstance(self.parts.model, nn.Module):
+            return Built(own.module, [_UNKEYED_MODULE])
         if not (load_weights and settings.checkpoint):
             return own
         notes = start_from(own.module, read_weights(settings.checkpoint, settings.checkpoint_ema), classes)

@@ -38,6 +38,7 @@ class Tried:
     metrics: list[Metric]
     notes: list[str] = field(default_factory=list)
     layout_notes: list[str] = field(default_factory=list)
+    may_branch: bool = False
 
 
 def check_outputs(config: ResolvedConfig, outputs: int, classes: int) -> None:
@@ -131,22 +132,23 @@ def try_own_task(
         )
     task, feed = task_on(task, HOST), feed_for_own_task(config, train)
     batch = feed(samples)
-    model, output = _key(config, hardware, module, task, batch)
-    task_checks.check_rows(output, PROBE_ROWS)
-    unused = task_checks.unused_parameters(module, [task_checks.checked_losses(task, output, batch)])
-    layout_notes = list(task_checks.loss_layout_notes(task, output, batch))
+    with task_checks.ValueReads() as reads:
+        model, output = _key(config, hardware, module, task, batch)
+        task_checks.check_rows(output, PROBE_ROWS)
+        losses = task_checks.checked_losses(task, output, batch)
+    unused = task_checks.unused_parameters(module, [losses], may_branch=reads.seen)
+    layout_notes = list(task_checks.loss_layout_notes(task, output, feed(samples)))
 
     with EvalLoader(config, val, range(min(len(val), PROBE_ROWS)), PROBE_ROWS, workers=0) as loader:
         batch = feed(_probe_rows(next(iter(loader)).arrays))
     output = _try_evaluation(config, module, task, batch)
     task_checks.check_rows(output, PROBE_ROWS)
     metrics, notes = task_checks.own_metrics(task, output, batch)
-    return Tried(model, task, feed, None, unused, metrics, notes, layout_notes)
+    notes += task_checks.score_notes(task, output, batch)
+    return Tried(model, task, feed, None, unused, metrics, notes, layout_notes, may_branch=reads.seen)
 
 
 def feed_for_own_task(config: ResolvedConfig, source: Source) -> Feed:
-    if not isinstance(source, ItemSource):
-        labels = ("label", "partner_label") if source.target_array.dtype == "int64" else ()
-        return Feed(config, None, len(source.classes), labels)
-    declared = source.declare(config.data.image_size)
-    return Feed(config, None, None, tuple(name for name, array in declared.items() if array.dtype == "int64"))
+    if isinstance(source, ItemSource):
+        return Feed(config, None, None, source.declare(config.data.image_size))
+    return Feed(config, None, len(source.classes), dict.fromkeys(("label", "partner_label"), source.target_array))

@@ -4,6 +4,7 @@ import difflib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 import numpy as np
@@ -54,6 +55,14 @@ class Source(ABC):
     @abstractmethod
     def read(self, index: int) -> StoredImage:
         """An image as it is stored. `OSError` means that this one image cannot be read."""
+
+    def reading(self) -> AbstractContextManager:
+        """Encloses the calls of `read_keyed` for a chunk."""
+        return nullcontext()
+
+    def read_keyed(self, index: int, key: int) -> StoredImage:
+        """`read`, where `key` decides whatever a user's data set draws from the global generators."""
+        return self.read(index)
 
     def __len__(self) -> int:
         return len(self.stored_labels)

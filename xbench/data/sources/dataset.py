@@ -1,6 +1,7 @@
 """A user's own map-style data set of images, each with a class or with numbers."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 from PIL import Image
 
+from xbench import keyed
 from xbench.data.arrays import Array
 from xbench.data.sources.base import Source, StoredImage, Target
 from xbench.errors import UserError
@@ -16,9 +18,32 @@ from xbench.errors import UserError
 _ITEM = "(image, label), with a PIL image, a uint8 HWC array or encoded bytes, and an integer or numbers"
 
 
-class DatasetSource(Source):
-    portable = False  # its class may exist only in a notebook or in the running script
+class UserSource(Source):
+    """Reading it runs the user's code."""
 
+    portable = False  # its class may exist only in a notebook or in the running script
+    listed: NDArray[Any]
+
+    @property
+    def stored_labels(self) -> NDArray[np.integer]:
+        return self.listed
+
+    def name(self, index: int) -> str:
+        return f"item {index}"
+
+    def reading(self) -> AbstractContextManager:
+        from xbench.data.seeding import as_in_a_worker  # imports torch, which other sources' workers never load
+
+        return as_in_a_worker()
+
+    def read_keyed(self, index: int, key: int) -> Any:
+        from xbench.data.seeding import seed_globals
+
+        seed_globals(keyed.key(key, "item", index))
+        return self.read(index)
+
+
+class DatasetSource(UserSource):
     def __init__(
         self, dataset: Any, listed: NDArray[Any], classes: Sequence[str] | None, *, named: bool = True
     ) -> None:
@@ -26,6 +51,8 @@ class DatasetSource(Source):
         self.dataset, self.listed = dataset, listed
         names = class_names(dataset) if named else []
         count = self._count_classes(names)
+        if not hasattr(dataset, "classes") and self.listed.ndim == 1:
+            names = names[: int(self.listed.max()) + 1]  # a Subset may keep only the first few classes
         # A training set without names has bare numbers for classes. Those match by position.
         by_name = bool(names) and list(classes or names) != numbered(len(classes or names))
         super().__init__("The data set", names or numbered(count), classes, named=by_name)
@@ -37,13 +64,6 @@ class DatasetSource(Source):
         if names and count > len(names):
             raise UserError(f"The data set has labels up to {count - 1}, but its .classes has {len(names)} names.")
         return count
-
-    @property
-    def stored_labels(self) -> NDArray[np.integer]:
-        return self.listed
-
-    def name(self, index: int) -> str:
-        return f"item {index}"
 
     def read(self, index: int) -> StoredImage:
         image, label = _item(self.dataset, index)
