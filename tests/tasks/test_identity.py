@@ -103,6 +103,8 @@ def test_comments_layout_and_what_it_does_not_read_do_not(tmp_path, old, new):
         "import enum\nclass E(enum.Enum):\n    A = N\ndef part(x, e=E.A): return x * e.value",
         "from fractions import Fraction\ndef part(x, f=Fraction(1, N)): return x * f",
         "import typing\nclass A(typing.NamedTuple):\n    def __call__(self): return N\npart = A()",
+        "import numpy\npart = numpy.array([None, N])",
+        "import torch\npart = torch.ones(1, requires_grad=True)\npart.register_hook(lambda g: g * N)",
         "get = {0: N}.get\ndef part(x): return get(x)",
         "import torch\n@torch.jit.script\ndef part(x): return x * N",
         "import torch\npart = torch.eye(2).to_sparse() * N",
@@ -110,7 +112,7 @@ def test_comments_layout_and_what_it_does_not_read_do_not(tmp_path, old, new):
         "part = [Bag(a=N), C()]",
         "part = [N]\nfor _ in range(3000): part.append([part.pop() if len(part) > 1 else 0])",
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_change_shows_in_less_usual_code_too(tmp_path, template):
     files = (("a.py", "2"), ("b.py", "2"), ("c.py", "3"))

@@ -71,8 +71,11 @@ class _Walk:
     def _parts(self, value: Any) -> Iterable[Any]:
         if is_lazy(value):
             return ()
+        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+            return list(value.flat)
         if isinstance(value, Tensor | np.ndarray):
-            return tuple(value.shape), self._reads_values(value) and describe_values(_as_numpy(value))
+            hooks = list((getattr(value, "_backward_hooks", None) or {}).values())
+            return tuple(value.shape), self._reads_values(value) and describe_values(_as_numpy(value)), *hooks
         if isinstance(value, Enum):
             return value.name, value.value
         if isinstance(value, list | tuple | set | frozenset):
