@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
 from tests.support import ROOT
 from tests.train import released_script
 from xbench import Run, UserError, fit, load_config
+from xbench.cli import main
 from xbench.compare.diff import diff
 from xbench.compare.report.page import render
 from xbench.rundir.identity import recipe_hash
@@ -39,3 +41,9 @@ def test_a_released_script_resumes_its_run_with_the_same_batches(tmp_path):
     assert run.classes == ["0", "1"]  # as it began
     assert "own model" not in [finding.title for finding in diff(FIXTURES / "run-v1-own", run).findings]
     assert Run.open(released_script.main(f"run.dir={tmp_path / 'new'}").dir).classes == ["dark", "light"]
+
+
+def test_evaluating_a_run_does_not_need_its_tracker(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert main(["eval", str(FIXTURES / "run-v1"), "run.wandb_project=elsewhere", "data.workers=0"]) == 0
+    assert capsys.readouterr().out.startswith("top-1 ")

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from xbench.cli.options import add_json_argument, add_weights_arguments, weights_config
+from xbench.config.schema import EVALUATED_PARTS
 from xbench.metrics import describe_scores, without_nan
 
 
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = weights_config(args, needed=("model", "data", "task"))
+    config = weights_config(args, needed=EVALUATED_PARTS)
 
     from xbench.train.evaluate import evaluate  # imports torch
 

@@ -28,6 +28,7 @@ PRECISIONS = ("auto", "fp32", "bf16_matmul", "amp_bf16", "amp_fp16", "pure_bf16"
 TASK_LOSSES = {"classify": ("ce", "bce"), "multilabel": ("bce",), "regress": ("mse", "l1")}
 #: What a script can give `fit` in place of settings. `data` is `train_set` and `val_set`.
 PARTS = ("model", "data", "loss", "task", "transform")
+EVALUATED_PARTS = ("model", "data", "task")
 MODEL, LOSS, TRANSFORM = ("model",), ("loss", "task"), ("transform",)
 
 

@@ -74,7 +74,7 @@ def evaluate(
             raise UserError(f"cannot write {path}: give a file name in a folder that exists")
         if task is not None:
             raise UserError("per_class and predictions are for the built-in tasks; read yours from the result's scores")
-    with Trainer.open(config, Parts(model, val_set=val_set, task=task), needed=("model", "data", "task")) as trainer:
+    with Trainer.open(config, Parts(model, val_set=val_set, task=task), training=False) as trainer:
         backend, hardware = trainer.backend, trainer.backend.hardware
         _warn(hardware.warnings, backend.world.is_main)
         trained, source = _model_and_data(trainer)

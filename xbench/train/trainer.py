@@ -12,7 +12,7 @@ from torch import nn
 from xbench.config import Config, ResolvedConfig, resolve
 from xbench.config.plan import Plan
 from xbench.config.scaling import scale
-from xbench.config.schema import PARTS, SETTINGS, flatten
+from xbench.config.schema import EVALUATED_PARTS, PARTS, SETTINGS, flatten
 from xbench.data import Source, TrainLoader, check_policy
 from xbench.device import Backend, open_backend, preview
 from xbench.device.registry import check_backend_name
@@ -59,9 +59,10 @@ class Trainer:
 
     @classmethod
     @contextmanager
-    def open(cls, config: Config, parts: Parts = _NO_PARTS, *, needed: tuple[str, ...] = PARTS) -> Iterator[Self]:
-        """Start the backend and join the other processes. A stored config must be given its `needed` parts again."""
-        resolved = checked(parts.applied_to(config, needed))
+    def open(cls, config: Config, parts: Parts = _NO_PARTS, *, training: bool = True) -> Iterator[Self]:
+        """Start the backend and join the other processes. Evaluation needs no loss, optimiser or tracker."""
+        config = parts.applied_to(config, PARTS if training else EVALUATED_PARTS)
+        resolved = checked(config) if training else resolve(config)
         with open_backend(resolved) as backend:
             yield cls(resolved, parts, backend)
 
