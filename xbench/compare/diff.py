@@ -183,7 +183,7 @@ def _inputs(a: Side, b: Side) -> Iterator[Finding]:
 
 
 def _precision(a: Side, b: Side) -> Iterator[Finding]:
-    x, y = (" then ".join(side.planned("precision")) or side.config.device.precision for side in (a, b))
+    x, y = (in_turn(side.planned("precision")) or side.config.device.precision for side in (a, b))
     if x == y or (a.config.device.precision == b.config.device.precision and bool(a.legs) != bool(b.legs)):
         return
     weight, why = 30.0, "mixed precision usually leaves accuracy within seed noise"

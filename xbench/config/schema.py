@@ -483,6 +483,11 @@ class ResolvedConfig(Config):
 SETTINGS = {setting.key: setting for setting in settings_of(Config)}
 
 
+def label_smoothing(config: Config) -> float:
+    """The smoothing that the targets really get."""
+    return config.augment.label_smoothing if SETTINGS["augment.label_smoothing"].acts_in(config) else 0.0
+
+
 def flatten(config: Config, kind: str | None = None) -> dict[str, Any]:
     """Dotted key to value, for all settings or those of one kind."""
     return {key: s.value(config) for key, s in SETTINGS.items() if kind in (None, s.kind)}

@@ -9,7 +9,6 @@ import xxhash
 
 from xbench.config.schema import Config
 from xbench.data.arrays import Arrays, Declaration, conformed
-from xbench.data.decode import cause_of
 from xbench.data.order import order_of
 from xbench.data.seeding import as_in_a_worker, sample_keys
 from xbench.data.sources.items import ItemSource
@@ -42,18 +41,8 @@ class TrainItemRenderer:
         return Rendered(total, unreadable)
 
 
-def render_eval_items(source: ItemSource, declaration: Declaration, chunk: Chunk, out: Arrays) -> Rendered:
-    unreadable, skipped = [], []
-    with as_in_a_worker():
-        for row, index in enumerate(chunk.rows):
-            try:
-                _store(source.read_keyed(index, 0), declaration, out, row, f"validation {source.name(index)}")
-            except OSError as error:
-                for array in out.values():
-                    array[row] = 0
-                unreadable.append(f"Cannot read {source.name(index)}: {cause_of(error)}.")
-                skipped.append(index)
-    return Rendered(0, unreadable, skipped)
+def store_eval_item(source: ItemSource, declaration: Declaration, index: int, out: Arrays, row: int) -> None:
+    _store(source.read_keyed(index, 0), declaration, out, row, f"validation {source.name(index)}")
 
 
 def _store(item: Any, declaration: Declaration, out: Arrays, row: int, what: str) -> None:

@@ -26,6 +26,10 @@ def stand_ins(seed: int, index: int, count: int, tries: int) -> list[int]:
     return ((index + 1 + hops) % count).tolist()
 
 
+def cannot_read(source: Source, index: int, error: OSError) -> str:
+    return f"Cannot read {source.name(index)}: {cause_of(error)}."
+
+
 def load_or_stand_in(
     source: Source, index: int, load: Callable[[int], T], seed: int, unreadable: list[str]
 ) -> tuple[int, T]:
@@ -33,7 +37,7 @@ def load_or_stand_in(
     try:
         return index, load(index)
     except OSError as error:
-        problem = f"Cannot read {source.name(index)}: {cause_of(error)}."
+        problem = cannot_read(source, index, error)
     others = stand_ins(seed, index, len(source), STAND_IN_TRIES)
     for other in others:
         with suppress(OSError):

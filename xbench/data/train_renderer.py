@@ -11,7 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from xbench import keyed
-from xbench.config.schema import ResolvedConfig
+from xbench.config.schema import ResolvedConfig, label_smoothing
 from xbench.data.arrays import Arrays
 from xbench.data.augment.mixing import UNMIXED, Mix, draw_mixes
 from xbench.data.augment.pixels import mix_into
@@ -35,7 +35,7 @@ class TrainRenderer:
     def __init__(self, config: ResolvedConfig, source: Source, views: Views) -> None:
         self.config, self.source, self.views = config, source, views
         self.order = order_of(config, source)
-        self._smoothing = 0.0 if config.train.task == "regress" else config.augment.label_smoothing
+        self._smoothing = label_smoothing(config)
 
     def __call__(self, chunk: Chunk, out: Arrays) -> Rendered:
         with self.source.reading(), self.views.scope():

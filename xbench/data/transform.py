@@ -18,27 +18,27 @@ from xbench.data.decode import decode
 from xbench.data.seeding import as_in_a_worker, sample_keys, seed_globals
 from xbench.data.sources.base import StoredImage
 from xbench.errors import UserError
-from xbench.fingerprint.walk import reachable
+from xbench.fingerprint.walk import is_albumentations, reachable
 
 
 class KeyedTransform:
     def __init__(self, transform: Callable[..., Any]) -> None:
         self._transform, self._takes_generator = transform, _generator_argument(transform)
         # Albumentations draws from generators of its own, which a pipeline hands down to its steps.
-        members = [member for member in reachable(transform) if _is_albumentations(member)]
+        members = [member for member in reachable(transform) if is_albumentations(member)]
         steps = {id(step) for member in members for step in getattr(member, "transforms", ())}
         self._seedable = [member for member in members if id(member) not in steps]
 
     def on_image(self, image: Image.Image, key: int, size: int) -> NDArray[Any]:
         """uint8 (size, size, 3), or float32 (3, size, size) if the transform has normalised it."""
-        if _is_albumentations(self._transform):
+        if is_albumentations(self._transform):
             return _as_image(self._call({"image": np.array(image)}, key)["image"], size)
         return _as_image(self._call(image, key), size)
 
     def on_item(self, item: Any, key: int, names: Sequence[str]) -> Any:
         """`names` are those of a tuple's entries. The transform gets a copy, since the data set may keep its item."""
         item = _copied(item)
-        if _is_albumentations(self._transform):
+        if is_albumentations(self._transform):
             named = by_name(item, names)
             item = {name: np.array(part) if isinstance(part, Image.Image) else part for name, part in named.items()}
         try:
@@ -52,7 +52,7 @@ class KeyedTransform:
         seed_globals(key)
         for number, member in enumerate(self._seedable):
             member.set_random_seed(keyed.key(key, "albumentations", number))
-        if _is_albumentations(self._transform):
+        if is_albumentations(self._transform):
             return self._transform(**sample)
         if self._takes_generator is None:
             return self._transform(sample)
@@ -93,10 +93,6 @@ def by_name(item: Any, names: Iterable[str]) -> Mapping[str, Any]:
 def _copied(item: Any) -> Any:
     """`deepcopy` would copy all of the tensor that an item is a slice of."""
     return tree_map(lambda part: part.clone() if isinstance(part, Tensor) else deepcopy(part), item)
-
-
-def _is_albumentations(value: Any) -> bool:
-    return hasattr(type(value), "set_random_seed")
 
 
 def _generator_argument(transform: Callable[..., Any]) -> str | None:

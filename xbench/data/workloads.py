@@ -9,11 +9,11 @@ import numpy as np
 
 from xbench.config.schema import ResolvedConfig, ResolvedData
 from xbench.data.arrays import Array, Arrays, Declaration, image_array
-from xbench.data.decode import cause_of, decode
+from xbench.data.decode import decode
 from xbench.data.eval_crop import fit_for_evaluation
 from xbench.data.sources.base import Source
 from xbench.data.sources.items import ItemSource
-from xbench.data.stand_ins import load_or_stand_in
+from xbench.data.stand_ins import cannot_read, load_or_stand_in
 
 # The renderers are imported where they start: they bring Numba, SciPy or torch, which not every process needs.
 
@@ -66,27 +66,36 @@ class EvalWorkload:
 
     def start(self) -> Renderer:
         if isinstance(self.source, ItemSource):
-            from xbench.data.item_renderer import render_eval_items
+            from xbench.data.item_renderer import store_eval_item
 
-            return partial(render_eval_items, self.source, self.declaration)
-        return self._render
+            return partial(self._render, partial(store_eval_item, self.source, self.declaration), {})
+        return partial(self._render, self._store_image, {"label": -1})
 
-    def _render(self, chunk: Chunk, out: Arrays) -> Rendered:
+    def _render(
+        self, store: Callable[[int, Arrays, int], None], if_unreadable: dict[str, int], chunk: Chunk, out: Arrays
+    ) -> Rendered:
+        """An unreadable sample's arrays are zeros, but for those in `if_unreadable`."""
+        unreadable, skipped = [], []
         with self.source.reading():
-            return self._render_rows(chunk, out)
-
-    def _render_rows(self, chunk: Chunk, out: Arrays) -> Rendered:
-        images, labels, unreadable, skipped = out["image"], out["label"], [], []
-        for row, index in enumerate(chunk.rows):
-            try:
-                image = fit_for_evaluation(decode(self.source.read_keyed(index, 0), self.data), self.data)
-                images[row] = np.frombuffer(image.tobytes(), np.uint8).reshape(images.shape[1:])
-                labels[row] = self.source.target(index)
-            except OSError as error:
-                images[row], labels[row] = 0, -1
-                unreadable.append(f"Cannot read {self.source.name(index)}: {cause_of(error)}.")
-                skipped.append(index)
+            for row, index in enumerate(chunk.rows):
+                try:
+                    store(index, out, row)
+                except OSError as error:
+                    for name, array in out.items():
+                        array[row] = if_unreadable.get(name, 0)
+                    unreadable.append(cannot_read(self.source, index, error))
+                    skipped.append(index)
         return Rendered(0, unreadable, skipped)
+
+    def _store_image(self, index: int, out: Arrays, row: int) -> None:
+        image = fit_for_evaluation(decode(self.source.read_keyed(index, 0), self.data), self.data)
+        out["image"][row] = np.frombuffer(image.tobytes(), np.uint8).reshape(out["image"].shape[1:])
+        out["label"][row] = self.source.target(index)
+
+
+def mixed_batch(image: Array, label: Array) -> Declaration:
+    """What a training batch of labelled images holds."""
+    return {"image": image, "label": label, "partner_label": label, "lam": Array(())}
 
 
 @dataclass(frozen=True)
@@ -103,8 +112,7 @@ class TrainWorkload:
     def declaration(self) -> Declaration:
         if isinstance(self.source, ItemSource):
             return self.source.declare(self.config.data.image_size)
-        label = self.source.target_array
-        return {"image": self._image_array(), "label": label, "partner_label": label, "lam": Array(())}
+        return mixed_batch(self._image_array(), self.source.target_array)
 
     def start(self) -> Renderer:
         if isinstance(self.source, ItemSource):

@@ -45,12 +45,16 @@ def read_function(function: FunctionType) -> tuple[str, list[Chain]]:
 def outside_variables(function: FunctionType) -> Mapping[str, Any]:
     """The globals that a function names, and its closure."""
     code = function.__code__
-    named = {name for part in _nested(code) for name in part.co_names}
-    variables = {name: function.__globals__[name] for name in named & function.__globals__.keys()}
+    variables = {name: function.__globals__[name] for name in names_in(code) & function.__globals__.keys()}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             variables[name] = cell.cell_contents
     return variables
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that some code names, its inner functions included."""
+    return {name for part in _nested(code) for name in part.co_names}
 
 
 def inner_imports(function: FunctionType) -> Iterator[tuple[str, tuple[str, ...]]]:

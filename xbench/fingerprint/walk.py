@@ -51,6 +51,10 @@ def reachable(part: Any) -> list[Any]:
     return [value for value, _ in walk.seen.values()]
 
 
+def is_albumentations(value: Any) -> bool:
+    return hasattr(type(value), "set_random_seed")
+
+
 class _Walk:
     def __init__(self, reads_values: Callable[[Any], bool], trusts_identity: bool = True) -> None:
         self._reads_values, self._trusts_identity = reads_values, trusts_identity
@@ -111,9 +115,9 @@ def _as_numpy(array: Tensor | np.ndarray) -> np.ndarray:
 
 def _getter(member: Any) -> Any:
     """The function behind a property, or else the member itself."""
-    return (
-        member.fget if isinstance(member, property) else member.func if isinstance(member, cached_property) else member
-    )
+    if isinstance(member, property):
+        return member.fget
+    return member.func if isinstance(member, cached_property) else member
 
 
 def _function_parts(function: FunctionType) -> Iterable[Any]:
@@ -174,7 +178,7 @@ def _instance_parts(value: Any) -> Iterable[Any]:
         return type(value), inspect.getattr_static(value, "__wrapped__", None)  # as behind an lru_cache
     attributes = _as_far_as_read(_attributes(value), value.__class__)
     hidden = _MODULE_BOOKKEEPING if isinstance(value, nn.Module) else frozenset()
-    if hasattr(type(value), "set_random_seed"):
+    if is_albumentations(value):
         hidden |= _ALBUMENTATIONS_STATE
     if _is_installed_module(type(value).__module__):
         hidden |= {name for name in attributes if name.startswith("_") and name != "_additional_targets"}

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import xxhash
 from torch import Tensor, nn
 
+from xbench.fingerprint.source import names_in
 from xbench.model.masks import DropSite, Samples
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -99,7 +100,7 @@ def _used_by_code(code: type | FunctionType | ModuleType) -> Iterator[Any]:
                 yield cell.cell_contents
             except ValueError:  # not assigned yet
                 yield None
-        names = sorted(_names(code.__code__))
+        names = sorted(names_in(code.__code__))
         imported = [sys.modules[name] for name in names if name in sys.modules]  # perhaps inside the function
         yield from _named([*(code.__globals__.get(name) for name in names), *imported], names)
     else:  # a module that is kept in a variable, so any code may use any of its data
@@ -120,9 +121,3 @@ def _named(values: list[Any], names: list[str]) -> Iterator[Any]:
 
 def _is_code(value: Any) -> bool:
     return isinstance(value, type | FunctionType | ModuleType)
-
-
-def _names(code: CodeType) -> set[str]:
-    """The globals and attributes that some code names, its inner functions included."""
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)

@@ -17,7 +17,7 @@ from xbench.errors import UserError
 from xbench.files import PARTIAL_SUFFIX
 from xbench.rundir import run
 from xbench.rundir.checkpoints import Checkpoint, latest_checkpoint
-from xbench.rundir.identity import describe_parts, differences, identity, recipe_hash
+from xbench.rundir.identity import describe_parts, differences, identity, recipe_hash, trained_legs
 from xbench.rundir.lock import LOCK, locked
 from xbench.rundir.manifest import DataRecord, Manifest, PartRecord
 from xbench.rundir.tensors import select_prefix
@@ -86,8 +86,7 @@ def changed_parts(claimed: Claim, parts: Mapping[str, PartRecord]) -> str:
     """A line for each of the script's parts that is not the one that the run last trained with."""
     if not (claimed.manifest and claimed.has_trained):
         return ""
-    legs = claimed.manifest["legs"]
-    before = next((leg for leg in reversed(legs) if leg["end_step"] > leg["start_step"]), legs[-1])["parts"]
+    before = trained_legs(claimed.manifest["legs"])[-1]["parts"]
     unknown = {part: record for part, record in before.items() if record["fingerprint"] is None}
     return "".join(
         f"\n  the {part}: {history.replace(' then ', ' -> ')}"

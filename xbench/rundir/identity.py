@@ -38,10 +38,13 @@ def describe_parts(*records: Mapping[str, PartRecord]) -> dict[str, str]:
     return described
 
 
+def trained_legs(legs: Sequence[Leg]) -> Sequence[Leg]:
+    """A leg that saved nothing has left no trace in the run. If none has saved, the last stands for it."""
+    return [leg for leg in legs if leg["end_step"] > leg["start_step"]] or legs[-1:]
+
+
 def parts_of(legs: Sequence[Leg]) -> dict[str, str]:
-    """A leg that saved nothing has left no trace in the run."""
-    trained = [leg for leg in legs if leg["end_step"] > leg["start_step"]] or legs[-1:]
-    return describe_parts(*(leg["parts"] for leg in trained))
+    return describe_parts(*(leg["parts"] for leg in trained_legs(legs)))
 
 
 def _describe(record: PartRecord | None) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from xbench.config.schema import DataConfig, ResolvedConfig
+from xbench.config.schema import DataConfig, ResolvedConfig, label_smoothing
 from xbench.data.arrays import Declaration
 from xbench.device import Backend
 from xbench.device.tracing import Tensors
@@ -48,7 +48,7 @@ class Feed:
         """
         self._config, self._classes, self._own = config, classes, own or {}
         self._normalise = Normalise(config.data, backend)
-        self._smoothing = 0.0 if config.train.task == "regress" else config.augment.label_smoothing
+        self._smoothing = label_smoothing(config)
         self._answers = 2 if config.train.task == "multilabel" else None
 
     def on(self, backend: Backend) -> "Feed":

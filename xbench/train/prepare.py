@@ -11,7 +11,7 @@ from xbench.data import Source
 from xbench.data.arrays import Declaration
 from xbench.data.sources.items import ItemSource
 from xbench.errors import UserError
-from xbench.metrics import LOSS, Metric
+from xbench.metrics import EMA_PREFIX, LOSS, Metric
 from xbench.model.build import Built
 from xbench.model.keying import KeyedModel
 from xbench.tasks import Task
@@ -93,7 +93,7 @@ def _best_by(config: ResolvedConfig, metrics: list[Metric]) -> Metric:
     name = config.train.best_by or metrics[0].name
     known = {metric.name: metric for metric in (*metrics, *(m.of_ema() for m in metrics if config.train.ema_decay))}
     if name not in known:
-        ema = "; those of the EMA need train.ema_decay" if name.startswith("ema_") else ""
+        ema = "; those of the EMA need train.ema_decay" if name.startswith(EMA_PREFIX) else ""
         raise UserError(f"train.best_by={name} is not among this run's metrics, which are {', '.join(known)}{ema}")
     if known[name].higher_is_better is None:
         raise UserError(

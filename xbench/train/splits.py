@@ -11,7 +11,7 @@ from xbench.config.schema import Config
 from xbench.config.stored import is_run
 from xbench.data import Source, open_split
 from xbench.data.arrays import Declaration, checked_declaration
-from xbench.data.sources.dataset import DatasetSource, NumbersSource, list_labels, numbered
+from xbench.data.sources.dataset import DatasetSource, NumbersSource, are_class_labels, list_labels, numbered
 from xbench.data.sources.items import ItemSource
 from xbench.data.sources.splits import Split
 from xbench.errors import UserError
@@ -83,8 +83,7 @@ def open_dataset(
     else:
         listed = list_labels(dataset)
     named = inherit_names or hasattr(dataset, "classes")
-    is_class = listed.ndim == 1 and listed.dtype.kind in "iu"
-    if is_class and config.train.task != "regress":
+    if are_class_labels(listed) and config.train.task != "regress":
         return DatasetSource(dataset, listed, classes, named=named)
     if config.train.task == "classify":
         raise UserError(

@@ -105,8 +105,9 @@ class Trainer:
         for rank, other in enumerate(others, 1):
             if changes := differences(first, other):
                 in_code = any(first.get(f"the {part}") != other.get(f"the {part}") for part in parts.keys() - {"model"})
-                way_out = "\nIf your code only holds its rank or the like, add run.accept_changed_parts=true" * in_code
-                raise UserError(f"rank 0 and rank {rank} differ; give all the same command and data:{changes}{way_out}")
+                if in_code:
+                    changes += "\nIf your code only holds its rank or the like, add run.accept_changed_parts=true"
+                raise UserError(f"rank 0 and rank {rank} differ; give all the same command and data:{changes}")
 
     def build(self, *, load_weights: bool = True) -> None:
         """Without `load_weights` none are read, since a checkpoint is about to replace them."""

@@ -9,10 +9,10 @@ from torch import nn
 from xbench.config.plan import Hardware
 from xbench.config.schema import ResolvedConfig
 from xbench.data import EvalLoader, Source
-from xbench.data.arrays import Array, Declaration, image_array
+from xbench.data.arrays import Declaration, image_array
 from xbench.data.sources.items import ItemSource
 from xbench.data.transform_checks import try_samples
-from xbench.data.workloads import TrainWorkload
+from xbench.data.workloads import TrainWorkload, mixed_batch
 from xbench.device.tracing import Tensors
 from xbench.errors import UserError
 from xbench.metrics import Metric
@@ -52,9 +52,7 @@ def check_outputs(config: ResolvedConfig, outputs: int, classes: int) -> None:
 def first_samples(config: ResolvedConfig, parts: Parts, train: Source | None) -> tuple[Declaration, Tensors, list[str]]:
     """Real samples if a script's code makes or reads them, and otherwise blank ones."""
     if train is None:
-        label = Array((), "int64")
-        declaration = {"image": image_array(config.data.image_size), "label": label, "partner_label": label}
-        declaration["lam"] = Array(())
+        declaration = mixed_batch(image_array(config.data.image_size), Source.target_array)
     else:
         declaration = TrainWorkload(config, train, parts.transform).declaration
     if train is None or all(part is None for part in (parts.loss, parts.task, parts.transform)):

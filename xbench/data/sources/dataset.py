@@ -139,8 +139,11 @@ def from_dataset(dataset: Any, classes: Sequence[str] | None = None) -> Source:
         classes: The order to put them in, such as that of the training set.
     """
     listed = list_labels(dataset)
-    is_class = listed.ndim == 1 and listed.dtype.kind in "iu"
-    return (DatasetSource if is_class else NumbersSource)(dataset, listed, classes)
+    return (DatasetSource if are_class_labels(listed) else NumbersSource)(dataset, listed, classes)
+
+
+def are_class_labels(listed: NDArray[Any]) -> bool:
+    return listed.ndim == 1 and listed.dtype.kind in "iu"
 
 
 def numbered(count: int) -> list[str]:
