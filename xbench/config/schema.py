@@ -432,6 +432,9 @@ class RunConfig:
     checkpoint_steps: int | None = execution(None, "Steps between checkpoints.", POSITIVE)
     checkpoint_minutes: float | None = execution(15.0, "Minutes between checkpoints.", POSITIVE)
     keep_checkpoints: int = execution(3, "How many of the latest checkpoints to keep, beside the best.", POSITIVE)
+    retry_seconds: float = execution(
+        120.0, "How long a failed read or write is tried again before the run saves and stops.", NON_NEGATIVE
+    )
     tensorboard: bool = execution(False, "Write TensorBoard events into the run directory.")
     wandb_project: str | None = execution(None, "Log to this Weights & Biases project.")
     profile: list[int] | None = execution(None, "First and last step of a profiler trace.", span(POSITIVE))
