@@ -32,6 +32,7 @@ def test_another_model_does_not_inherit_the_old_ones_arguments():
         ("train.epochs=ten", "train.epochs must be int"),
         ("train.epochs=0", "train.epochs must be above 0"),
         ("optim.lr=nan", "optim.lr must be above 0"),
+        ("augment.mixup=1e308", "augment.mixup must be from 0 to 1e6"),
         ("augment.crop_scale=[1,0.1]", "augment.crop_scale must be [low, high]"),
         ("optim.betas=[0.9", "optim.betas: cannot read"),
         ("device.precision=bf16", "one of auto, fp32"),

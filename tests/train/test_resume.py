@@ -404,9 +404,9 @@ def test_non_finite_values_stop_all_ranks_and_spare_the_checkpoint(tmp_path, wha
     assert all(tensor.isfinite().all() for tensor in run.weights().values())
 
 
-def test_weights_that_overflow_in_the_last_update_are_not_saved(tmp_path):
+def test_weights_that_overflow_in_the_last_update_are_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr("xbench.train.schedule.Schedule.__call__", lambda self, step: 1e39)
     huge = (
-        "optim.lr=1e39",
         "schedule.warmup_steps=0",
         "optim.name=sgd",
         "optim.clip_norm=null",

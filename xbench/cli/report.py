@@ -7,6 +7,7 @@ from pathlib import Path
 from xbench.cli.options import add_json_argument
 from xbench.compare.groups import find_runs
 from xbench.compare.report import render
+from xbench.config.paths import expand_home
 from xbench.errors import UserError
 from xbench.files import write_atomically
 from xbench.rundir.run import Run
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output = Path(args.output).expanduser()
+    output = expand_home(args.output, "--output")
     if output.suffix.lower() not in (".html", ".htm"):  # a slip must not overwrite a run's own files
         raise UserError(f"--output must name an .html file, not {args.output!r}")
     unique: dict[Path, Run] = {}

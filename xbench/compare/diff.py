@@ -135,7 +135,7 @@ def _recipe(a: Side, b: Side) -> Iterator[Finding]:
 
 
 def _peak_lr(a: Side, b: Side, x: float, y: float) -> Finding:
-    ratio = max(x, y) / min(x, y)
+    ratio = max(x, y) / min(x, y) if x and y else math.inf  # scaling can round a tiny LR to 0
     sums = " and ".join(f"{name} has {scale(side.config).arithmetic['lr']}" for name, side in (("A", a), ("B", b)))
     why = f"{'A' if x > y else 'B'}'s is {ratio:.3g}x the other's: {sums}"
     weight = min(92.0, 30 + 60 * math.log2(ratio))

@@ -9,6 +9,7 @@ from typing import Any
 
 from xbench.compare.numbers import parse_numbers, read_numbers
 from xbench.compare.side import in_turn
+from xbench.config.paths import expand_home
 from xbench.config.stored import is_run
 from xbench.errors import UserError
 from xbench.metrics import EMA_PREFIX, Metric
@@ -31,7 +32,7 @@ class Group:
 
 def find_runs(path: str | Path) -> list[Run]:
     """A run, or the runs up to two folders below, which is how a sweep lays them out."""
-    folder = Path(path).expanduser()
+    folder = expand_home(path)
     folders = (
         [folder] if is_run(folder) else sorted(filter(is_run, [*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")]))
     )
@@ -57,7 +58,7 @@ def read_group(items: Sequence[str], metric: str | None = None, step: int | None
     runs: list[Run] = []
     paths, notes = [], []
     for item in items:
-        path = Path(item).expanduser()
+        path = expand_home(item)
         if not os.path.isdir(path) and (numbers := parse_numbers(item)):
             values += numbers
             continue

@@ -1,5 +1,6 @@
 """Refusing values, and combinations of values, that cannot work."""
 
+import math
 from collections.abc import Iterator
 
 from xbench.config.schema import SETTINGS, TASK_LOSSES, Config
@@ -13,9 +14,18 @@ def check(config: Config) -> None:
             continue
         nested = isinstance(value, list) and any(isinstance(item, list | dict) for item in value)
         if nested or not setting.rule.test(value):
-            raise UserError(f"{key} must be {setting.rule.text}, not {value!r}")
+            finite = " and finite" if value == math.inf else ""
+            raise UserError(f"{key} must be {setting.rule.text}{finite}, not {value!r}")
+        if key != "seed" and _is_too_large(value):  # a seed is only hashed
+            raise UserError(f"{key} must be at most 1e18, not {value!r}")
     for problem in _conflicts(config):
         raise UserError(problem)
+
+
+def _is_too_large(value: object) -> bool:
+    """Python's whole numbers have no limit, but those of NumPy and torch have 64 bits."""
+    numbers = value if isinstance(value, list) else [value]
+    return any(isinstance(number, int) and number > 10**18 for number in numbers)
 
 
 def _conflicts(config: Config) -> Iterator[str]:

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from xbench.config.checks import check
+from xbench.config.paths import expand_home
 from xbench.config.schema import SETTINGS, TASK_LOSSES, Config, flatten
 from xbench.config.stored import CONFIG, is_run, read_manifest
 from xbench.errors import UserError, did_you_mean
@@ -45,10 +46,12 @@ def load_config(name_or_path: str | Path | None = None, overrides: Overrides = (
 
     `overrides` are `key=value` strings, or a mapping from dotted keys to values.
     """
-    values = flatten(Config())
-    for path, layer in _layers(find_config(name_or_path or "demo"), ()):
+    values, file = flatten(Config()), find_config(name_or_path or "demo")
+    for path, layer in _layers(file, ()):
         _apply(values, layer, f"{path}: ")
+    stored = dict(values) if file.name == CONFIG and is_run(file.parent) else {}
     _apply(values, _parse(overrides), "")
+    _check_homes(values, stored)
     return _build(values)
 
 
@@ -56,6 +59,7 @@ def override(config: Config, overrides: Overrides) -> Config:
     """A checked copy of `config` with some keys changed."""
     values = deepcopy(flatten(config))
     _apply(values, _parse(overrides), "")
+    _check_homes(values, flatten(config))
     return _build(values)
 
 
@@ -64,7 +68,7 @@ def dump_config(config: Config) -> str:
 
 
 def find_config(name_or_path: str | Path, beside: Path = Path()) -> Path:
-    path = beside / Path(name_or_path).expanduser()
+    path = beside / expand_home(name_or_path)
     stem = Path(name_or_path).name.removesuffix(".yaml")
     candidates = [path, path / "config.yaml"]
     if Path(name_or_path).parent in (Path(), Path("configs")):
@@ -85,11 +89,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
             raise UserError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a config may be")
         with path.open("rb") as file:
             content = OmegaConf.to_container(OmegaConf.load(file), resolve=True)
-    except (OSError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
+    except (OSError, RecursionError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{path} cannot be read as YAML: {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold `key: value` lines, not a list")
     return cast(dict[str, Any], content)
+
+
+def _check_homes(values: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:
+    """Only paths that are new are checked, so that a run from a machine with other users still opens."""
+    for key, setting in SETTINGS.items():
+        if setting.is_path and values[key] and values[key] != earlier.get(key):
+            expand_home(values[key], key)
 
 
 def _layers(path: Path, children: tuple[Path, ...]) -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -132,7 +143,7 @@ def _parse(overrides: Overrides) -> dict[str, Any]:
             continue
         try:
             parsed[key] = cast(dict, OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))["value"]
-        except (yaml.YAMLError, OmegaConfBaseException) as error:
+        except (ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
             raise UserError(f"{key}: cannot read the value {text!r}; a list is written [1,2]") from error
     return parsed
 
@@ -199,6 +210,8 @@ def _typed(key: str, value: Any, where: str) -> Any:
     try:
         node = OmegaConf.merge(OmegaConf.structured(owner), {name: _literal(value)})
         return getattr(OmegaConf.to_object(node), name)
+    except OverflowError as error:
+        raise UserError(f"{where}{key} is too large: {value!r}") from error
     except (OmegaConfBaseException, TypeError, ValueError) as error:
         text = wanted.__name__ if wanted in (int, float, bool, str) else str(wanted).replace("| None", "or null")
         raise UserError(f"{where}{key} must be {text}, not {value!r}") from error

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from xbench.config.load import load_config
+from xbench.config.paths import expand_home
 from xbench.config.schema import Config, ResolvedConfig, ResolvedData
 from xbench.config.stored import is_run, run_holding
 from xbench.errors import UserError, did_you_mean
@@ -65,7 +66,7 @@ def _is_saved_by_a_run(file: Path) -> bool:
 
 def _preprocessing(config: Config) -> dict[str, Any]:
     if config.model.checkpoint:
-        source = Path(config.model.checkpoint).expanduser()
+        source = expand_home(config.model.checkpoint, "model.checkpoint")
         if config.run.dir and is_run(config.run.dir) and not (source.is_dir() or _is_saved_by_a_run(source)):
             resumed = load_config(config.run.dir)  # it goes on as it began, whatever has become of its source
             if resumed.model.checkpoint == config.model.checkpoint:

@@ -5,10 +5,12 @@ from typing import Any
 
 from xbench.config.settings import (
     BELOW_ONE,
+    DIVISOR,
     NON_NEGATIVE,
     POSITIVE,
     PROBABILITY,
     SHARE,
+    STRENGTH,
     WEIGHTS,
     Impact,
     Rule,
@@ -16,6 +18,7 @@ from xbench.config.settings import (
     each,
     execution,
     one_of,
+    positive_up_to,
     precision,
     recipe,
     section,
@@ -64,6 +67,7 @@ class ModelConfig:
         None,
         "Start from a run directory, or an xbench, DeiT, timm or torchvision file.",
         impact=Impact(90, "they start from different files", "initial weights"),
+        is_path=True,
     )
     checkpoint_ema: bool = recipe(False, "Take the EMA weights of `model.checkpoint`.")
     num_classes: int | None = recipe(
@@ -95,13 +99,14 @@ class DataConfig:
         "Folder or URL holding the splits, or `demo` for the bundled images. Its contents are recipe.",
         per_node=True,
         locates_data=True,
+        is_path=True,
     )
     train_split: str = execution("train", "Name of the training split under `data.root`.", locates_data=True)
     val_split: str | None = execution(
         None, "Name of the evaluation split. Unset: `val` or `validation`.", locates_data=True
     )
     class_map: str | None = execution(
-        None, "Text file of class names, one a line, in label order.", per_node=True, locates_data=True
+        None, "Text file of class names, one a line, in label order.", per_node=True, locates_data=True, is_path=True
     )
     image_size: int | None = recipe(
         None,
@@ -134,7 +139,7 @@ class DataConfig:
         impact=Impact(35, "moves the score slightly; the weights are the same", "evaluation resampling"),
     )
     mean: list[float] | None = recipe(None, "RGB mean. Unset: the model's.", each(3, PROBABILITY))
-    std: list[float] | None = recipe(None, "RGB deviation. Unset: the model's.", each(3, POSITIVE))
+    std: list[float] | None = recipe(None, "RGB deviation. Unset: the model's.", each(3, DIVISOR))
     apply_exif: bool = recipe(True, "Turn images upright by their EXIF orientation, as viewers do. timm does not.")
     workers: int | None = execution(
         None,
@@ -144,7 +149,7 @@ class DataConfig:
     )
     prefetch: int = execution(2, "Batches prepared ahead.", between(1, 64), per_node=True)
     cache_dir: str | None = execution(
-        None, "For indexes and downloaded shards. Unset: `~/.cache/xbench`.", per_node=True
+        None, "For indexes and downloaded shards. Unset: `~/.cache/xbench`.", per_node=True, is_path=True
     )
     max_pixels: int = execution(
         100_000_000,
@@ -161,7 +166,7 @@ class AugmentConfig:
         [0.08, 1.0], "Share of the area that the random crop keeps.", span(SHARE), replaced_by=TRANSFORM
     )
     crop_ratio: list[float] = recipe(
-        [3 / 4, 4 / 3], "Aspect ratio of the random crop.", span(POSITIVE), replaced_by=TRANSFORM
+        [3 / 4, 4 / 3], "Aspect ratio of the random crop.", span(DIVISOR), replaced_by=TRANSFORM
     )
     interpolation: str = recipe(
         "bicubic", "Training resampling.", one_of("bicubic", "bilinear", "random"), replaced_by=TRANSFORM
@@ -177,7 +182,7 @@ class AugmentConfig:
     color_jitter: float = recipe(
         0.0,
         "Brightness, contrast and saturation jitter. As in timm, RandAugment turns it off.",
-        NON_NEGATIVE,
+        between(0, 100),
         idle=lambda c: not allows_jitter(c.augment.policy),
         replaced_by=TRANSFORM,
     )
@@ -196,8 +201,8 @@ class AugmentConfig:
         idle=lambda c: not c.augment.erase_prob,
         replaced_by=TRANSFORM,
     )
-    mixup: float = recipe(0.0, "Mixup's alpha; 0 is off.", NON_NEGATIVE)
-    cutmix: float = recipe(0.0, "CutMix's alpha; 0 is off.", NON_NEGATIVE)
+    mixup: float = recipe(0.0, "Mixup's alpha; 0 is off.", STRENGTH)
+    cutmix: float = recipe(0.0, "CutMix's alpha; 0 is off.", STRENGTH)
     mix_prob: float = recipe(1.0, "Chance that a draw mixes at all.", PROBABILITY, idle=_never_mixes)
     mix_switch_prob: float = recipe(
         0.5,
@@ -250,7 +255,7 @@ class TrainConfig:
     epochs: int = recipe(
         100,
         "Length of the schedule. An epoch is `images // global_batch` steps.",
-        POSITIVE,
+        positive_up_to(1e9),
         impact=Impact(80, "longer training is usually more accurate", "epochs"),
     )
     stop_at_step: int | None = execution(None, "Checkpoint and stop here; the schedule is unchanged.", POSITIVE)
@@ -310,7 +315,7 @@ class OptimConfig:
         "A timm optimiser. As in timm, `sgd` is Nesterov and `momentum` is not.",
         impact=Impact(88, "the same LR means another step size in each", "optimiser"),
     )
-    lr: float = recipe(1e-3, "Peak learning rate at the reference batch.", POSITIVE, folded=True)
+    lr: float = recipe(1e-3, "Peak learning rate at the reference batch.", positive_up_to(1e6), folded=True)
     lr_reference_batch: int | None = recipe(None, "The global batch at which `optim.lr` holds.", POSITIVE, folded=True)
     lr_scaling: str = recipe(
         "none", "How the LR follows the global batch.", one_of("linear", "sqrt", "none"), folded=True
@@ -323,13 +328,13 @@ class OptimConfig:
     )
     scale_ema: bool = recipe(False, "For a batch ratio k, raise the EMA decay to the power k.", folded=True)
     weight_decay: float = recipe(
-        0.05, "Weight decay.", NON_NEGATIVE, impact=Impact(68, "another strength of regularisation", "weight decay")
+        0.05, "Weight decay.", STRENGTH, impact=Impact(68, "another strength of regularisation", "weight decay")
     )
     decay_all: bool = recipe(
         False, "Also decay biases, norms, tokens and position embeddings.", idle=lambda c: not c.optim.weight_decay
     )
     betas: list[float] | None = recipe(None, "Adam's or LAMB's betas. Unset: the optimiser's.", each(2, BELOW_ONE))
-    eps: float | None = recipe(None, "Adam's or LAMB's eps. Unset: the optimiser's.", POSITIVE)
+    eps: float | None = recipe(None, "Adam's or LAMB's eps. Unset: the optimiser's.", between(1e-37, 1e6))
     momentum: float = recipe(0.9, "Momentum, for the optimisers that have it.", BELOW_ONE)
     clip_norm: float | None = recipe(
         None,
@@ -355,24 +360,24 @@ class ScheduleConfig:
         one_of("step", "epoch"),
         impact=Impact(22, "a staircase against a smooth curve; matters in short runs", "LR updates"),
     )
-    warmup_epochs: float = recipe(0.0, "Length of the linear warm-up.", NON_NEGATIVE, folded=True)
+    warmup_epochs: float = recipe(0.0, "Length of the linear warm-up.", between(0, 1e9), folded=True)
     warmup_steps: int | None = recipe(
         None, "The same in steps; overrides `schedule.warmup_epochs`.", NON_NEGATIVE, folded=True
     )
     warmup_lr: float = recipe(
-        1e-6, "LR at the start of the warm-up.", NON_NEGATIVE, impact=Impact(18, "only the warm-up differs", "first LR")
+        1e-6, "LR at the start of the warm-up.", STRENGTH, impact=Impact(18, "only the warm-up differs", "first LR")
     )
     warmup_prefix: bool = recipe(False, "Start the decay's clock after the warm-up, not at step 0 as timm does.")
     min_lr: float = recipe(
         0.0,
         "LR at the end of the cosine.",
-        NON_NEGATIVE,
+        STRENGTH,
         impact=Impact(22, "only the last epochs differ", "minimum LR"),
         idle=lambda c: c.schedule.name != "cosine" and not c.schedule.cooldown_epochs,
     )
     cooldown_epochs: int = recipe(0, "The last epochs of `train.epochs`, held at `schedule.min_lr`.", NON_NEGATIVE)
     decay_epochs: float = recipe(
-        30.0, "For `step`: epochs between drops.", POSITIVE, idle=lambda c: c.schedule.name != "step"
+        30.0, "For `step`: epochs between drops.", between(0.001, 1e18), idle=lambda c: c.schedule.name != "step"
     )
     decay_rate: float = recipe(0.1, "For `step`: factor of each drop.", SHARE, idle=lambda c: c.schedule.name != "step")
     lag_epochs: int = recipe(
@@ -396,10 +401,10 @@ class DistillConfig:
     )
     teacher_args: dict[str, Any] = recipe({}, "Arguments for the teacher's constructor.", idle=_has_no_teacher)
     teacher_checkpoint: str | None = recipe(
-        None, "The teacher's weights. Unset: timm's published ones.", idle=_has_no_teacher
+        None, "The teacher's weights. Unset: timm's published ones.", idle=_has_no_teacher, is_path=True
     )
     alpha: float = recipe(0.5, "Weight of the teacher's loss.", PROBABILITY, idle=_has_no_teacher)
-    tau: float = recipe(1.0, "Temperature of `soft`.", POSITIVE, idle=lambda c: c.distill.kind != "soft")
+    tau: float = recipe(1.0, "Temperature of `soft`.", DIVISOR, idle=lambda c: c.distill.kind != "soft")
 
 
 @dataclass(frozen=True)
@@ -414,19 +419,21 @@ class DeviceConfig:
     exact_batch: int | None = execution(
         None, "Samples per pass in exact mode. Unset: an eighth of the global batch, at most 32.", POSITIVE
     )
-    threads: int | None = execution(None, "CPU threads for arithmetic. Unset: torch's, or 1 in exact mode.", POSITIVE)
+    threads: int | None = execution(
+        None, "CPU threads for arithmetic. Unset: torch's, or 1 in exact mode.", between(1, 1024)
+    )
     compile: bool = execution(False, "Use `torch.compile`. XLA always compiles.")
     replay: bool = execution(True, "On XLA, trace the step and evaluation once and replay them, where that is sound.")
     channels_last: bool | None = execution(
         None, "Keep images and convolutions channels-last on CUDA. Unset: on, except for a module of your own."
     )
-    timeout_minutes: float = execution(30.0, "How long a process waits for a silent one.", POSITIVE)
+    timeout_minutes: float = execution(30.0, "How long a process waits for a silent one.", between(0.01, 1e6))
 
 
 @dataclass(frozen=True)
 class RunConfig:
     dir: str | None = execution(
-        None, "The run directory; an existing run is resumed. Unset: a new one in `runs/`.", per_node=True
+        None, "The run directory; an existing run is resumed. Unset: a new one in `runs/`.", per_node=True, is_path=True
     )
     log_every: int = execution(20, "Steps between reads from the device. Every step is still logged.", POSITIVE)
     checkpoint_steps: int | None = execution(None, "Steps between checkpoints.", POSITIVE)

@@ -1,5 +1,6 @@
 """How a setting is declared: its allowed values, and what it means to resuming, `diff` and the other ranks."""
 
+import re
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -29,20 +30,35 @@ def span(rule: Rule) -> Rule:
 
 
 def between(low: float, high: float) -> Rule:
-    return Rule(f"from {low} to {high}", lambda v: low <= v <= high)
+    return Rule(f"from {_written(low)} to {_written(high)}", lambda v: low <= v <= high)
+
+
+def positive_up_to(high: float) -> Rule:
+    return Rule(f"above 0 and at most {_written(high)}", lambda v: 0 < v <= high)
+
+
+def _written(bound: float) -> str:
+    """4096 and 0.1 as they are, and 1e6 and 1e-6 in short."""
+    return str(bound) if isinstance(bound, int) else re.sub(r"e\+?(-?)0?", r"e\1", f"{bound:g}")
 
 
 def _are_weights(value: Any) -> bool:
     numbers = value if isinstance(value, list) else [value]
-    return all(type(number) in (int, float) and NON_NEGATIVE.test(number) for number in numbers) and any(numbers)
+    return all(type(number) in (int, float) and 0 <= number <= 1e9 for number in numbers) and any(numbers)
 
 
 POSITIVE = Rule("above 0", lambda v: 0 < v < float("inf"))
 NON_NEGATIVE = Rule("0 or more", lambda v: 0 <= v < float("inf"))
 PROBABILITY = between(0, 1)
 BELOW_ONE = Rule("from 0 to below 1", lambda v: 0 <= v < 1)
-SHARE = Rule("above 0 and at most 1", lambda v: 0 < v <= 1)
-WEIGHTS = Rule("balanced, a number, or a list of one number a class", lambda v: v == "balanced" or _are_weights(v))
+SHARE = positive_up_to(1)
+# Far beyond any recipe's values, yet their products and squares still fit in float32.
+STRENGTH = between(0, 1e6)
+DIVISOR = between(1e-6, 1e6)
+WEIGHTS = Rule(
+    "balanced, a number, or a list of one number a class, each from 0 to 1e9",
+    lambda v: v == "balanced" or _are_weights(v),
+)
 
 
 class Impact(NamedTuple):
@@ -69,6 +85,7 @@ class Setting:
     per_node: bool = False  # ranks may differ in it
     caveat: str = ""  # of an execution key: when a difference is not harmless after all
     locates_data: bool = False
+    is_path: bool = False  # a leading ~ stands for a home folder
     added: bool = False  # newer than the first release, so the recipe's hash leaves out its default
 
     def value(self, config: Any) -> Any:

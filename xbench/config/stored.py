@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from xbench.config.paths import expand_home
 from xbench.errors import UserError
 
 CONFIG = "config.yaml"
@@ -11,7 +12,7 @@ MANIFEST = "manifest.json"
 
 
 def is_run(path: str | Path) -> bool:
-    return (Path(path).expanduser() / MANIFEST).is_file()
+    return (expand_home(path) / MANIFEST).is_file()
 
 
 def run_holding(path: Path) -> Path | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from xbench.config.batching import steps_per_epoch
 from xbench.config.plan import Hardware
 from xbench.config.preprocessing import published_config
-from xbench.config.scaling import scale
+from xbench.config.scaling import scale, short
 from xbench.config.schema import SETTINGS, Config
 from xbench.data import Source
 from xbench.data.sources.items import ItemSource
@@ -24,6 +24,7 @@ def cautions(config: Config, hardware: Hardware, train: Source | None) -> Iterat
         if published_size != config.data.image_size:
             yield f"the weights were trained at {published_size} px; data.image_size=null uses that"
     yield from _unused_settings(config, train)
+    yield from _about_the_schedule(config)
     if config.train.sampling == config.train.class_weights == "balanced":
         yield "train.sampling and train.class_weights are both balanced, so rare classes are made up for twice"
     if train is not None:
@@ -46,6 +47,16 @@ def _unused_settings(config: Config, train: Source | None) -> Iterator[str]:
             yield f"the task declares its own arrays, so these have no effect: {', '.join(unused)}"
     elif config.train.task == "regress" and config.augment.label_smoothing:
         yield "augment.label_smoothing has no effect on train.task=regress"
+
+
+def _about_the_schedule(config: Config) -> Iterator[str]:
+    lrs, schedule = scale(config), config.schedule
+    above_the_peak = f"is above the peak LR ({short(lrs.peak_lr)})"
+    if lrs.min_lr > lrs.peak_lr and SETTINGS["schedule.min_lr"].acts_in(config):
+        yield f"schedule.min_lr ({short(lrs.min_lr)}) {above_the_peak}, so the LR rises where it should decay"
+    warms_up = schedule.warmup_epochs if schedule.warmup_steps is None else schedule.warmup_steps
+    if lrs.warmup_lr > lrs.peak_lr and warms_up:
+        yield f"schedule.warmup_lr ({short(lrs.warmup_lr)}) {above_the_peak}, so the LR falls during the warm-up"
 
 
 def _about_the_length(config: Config, images: int) -> Iterator[str]:
