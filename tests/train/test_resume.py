@@ -293,7 +293,7 @@ class TestCheckpoints:
 def train_with_little_room(folder):
     """The kernel fails the write part-way, as on a full disk."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
-    train(folder, "train.stop_at_step=4")
+    train(folder, "train.stop_at_step=4", "run.retry_seconds=0.1")
 
 
 def run_command(folder):

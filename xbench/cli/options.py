@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from xbench.config import Config, load_config, override
+from xbench.config.paths import expand_home
 from xbench.config.schema import DeviceConfig, ModelConfig
-from xbench.config.stored import run_holding
+from xbench.config.stored import is_run, run_holding
 from xbench.errors import UserError
 from xbench.metrics import describe_scores
 from xbench.rundir.run import Run
@@ -46,12 +47,14 @@ def weights_config(args: argparse.Namespace, needed: tuple[str, ...]) -> Config:
     It is refused if the run's script gave it any of the `needed` parts.
     """
     items = list(args.items)
-    source = Path(items.pop(0)).expanduser() if items and ("=" not in items[0] or Path(items[0]).exists()) else None
+    source = expand_home(items.pop(0)) if items and ("=" not in items[0] or Path(items[0]).exists()) else None
     if source and not source.exists():
         raise UserError(
             f"there is no run or file {source}; for timm's weights, use model.name=... model.pretrained=true"
         )
     home = run_holding(source) if source else None
+    if source and not args.config and (home or is_run(source)):
+        Run.open(home or source).check_config()
     config = load_config(args.config or home) if args.config or home else Config()
     run = Run.open(home) if home else None
     if run and (timm_model := run.manifest["timm_model"]) and not args.config:

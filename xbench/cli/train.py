@@ -6,15 +6,16 @@ import os
 import shlex
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 from xbench.cli.options import add_config_arguments, add_json_argument, config_from
-from xbench.config import Config, load_config, override, resolve
+from xbench.config import Config, override, resolve
+from xbench.config.paths import expand_home
 from xbench.config.schema import flatten
 from xbench.config.stored import CONFIG, is_run
 from xbench.errors import UserError
 from xbench.importing import from_timm_command, is_timm_command
 from xbench.metrics import without_nan
+from xbench.rundir import Run
 
 _FOR_ONE_START = {"train.stop_at_step": None, "run.profile": None}
 _EXAMPLES = """examples:
@@ -78,9 +79,12 @@ def run(args: argparse.Namespace) -> int:
 def _from_settings(args: argparse.Namespace) -> Config:
     """Without --config, a run that is resumed keeps its own recipe, unless the command spells that out."""
     folder = next((item.partition("=")[2] for item in reversed(args.overrides) if item.startswith("run.dir=")), "")
-    if args.config or not (folder and is_run(folder) and Path(folder, CONFIG).expanduser().is_file()):
+    if args.config or not (folder and is_run(expand_home(folder, "run.dir"))):
         return config_from(args)
-    stored = load_config(Path(folder).expanduser())
+    run = Run.open(folder)
+    if not (run.saved_step or (run.dir / CONFIG).exists()):  # it was killed before it wrote one
+        return config_from(args)
+    stored = run.config
     with suppress(UserError):  # the overrides may make sense only on top of the stored recipe
         spelt_out = config_from(args)
         names_its_data = spelt_out.data.root != "demo" or stored.data.root == "demo"

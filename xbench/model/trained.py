@@ -1,5 +1,6 @@
 """A model that is used as it is, for evaluation, export or as a teacher, and the classes it knows."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,11 @@ from xbench.config.preprocessing import published_config
 from xbench.config.schema import Config, DataConfig, ModelConfig
 from xbench.errors import UserError
 from xbench.model.build import build_keyed, create_timm_model
-from xbench.model.weights import fitted, head_names, load_weights, read_weights
+from xbench.model.weights import Weights, fitted, head_names, load_weights, read_weights
+from xbench.rundir.tensors import digest
+
+# timm resamples these as it loads published weights for another image size, with bits that depend on the CPU.
+_RESAMPLED = re.compile(r"pos_?emb|patch_embed|rel_pos|relative_position|attention_bias")
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,13 @@ class Trained:
     classes: list[str] | None  # None where neither the file nor timm names them
     step: int | None
     epoch: int | None
+    file_hash: str | None = None  # of the tensors as they were read; None for published weights
+
+    def content_hash(self) -> str:
+        """Of all that decides its answers beside the architecture: the weights, classes and normalisation."""
+        unresampled = {name: tensor for name, tensor in self.module.state_dict().items() if not _RESAMPLED.search(name)}
+        data = self.config.data
+        return digest({}, repr((self.file_hash or digest(unresampled), self.classes, data.mean, data.std)))
 
     def classes_for(self, folders: Sequence[str]) -> list[str]:
         """The names of the outputs, given the class folders in the data."""
@@ -44,7 +56,7 @@ def load_trained(config: Config) -> Trained:
     settings = config.model
     if not (settings.pretrained or settings.checkpoint):
         raise UserError("there are no weights: give a run directory or a checkpoint, or set model.pretrained=true")
-    weights = read_weights(settings.checkpoint, settings.checkpoint_ema) if settings.checkpoint else None
+    weights = read_checkpoint_of(config) if settings.checkpoint else None
 
     def create() -> nn.Module:
         module = create_timm_model(config, None, pretrained=settings.pretrained)
@@ -61,7 +73,14 @@ def load_trained(config: Config) -> Trained:
     outputs = int(module.num_classes)  # type: ignore[arg-type]
     named = weights.classes if weights else published_config(settings.name).get("label_names")
     classes = list(named) if isinstance(named, list) else _imagenet_classes(outputs)
-    return Trained(module, config, outputs, classes, *((weights.step, weights.epoch) if weights else (None, None)))
+    if weights is None:
+        return Trained(module, config, outputs, classes, None, None)
+    return Trained(module, config, outputs, classes, weights.step, weights.epoch, weights.content_hash())
+
+
+def read_checkpoint_of(config: Config) -> Weights:
+    assert config.model.checkpoint
+    return read_weights(config.model.checkpoint, config.model.checkpoint_ema, config.run.retry_seconds)
 
 
 def load_into(module: nn.Module, config: Config) -> Trained:
@@ -69,7 +88,7 @@ def load_into(module: nn.Module, config: Config) -> Trained:
     module.eval().requires_grad_(False)
     if not config.model.checkpoint:
         return Trained(module, config, 0, None, None, None)
-    weights = read_weights(config.model.checkpoint, config.model.checkpoint_ema)
+    weights = read_checkpoint_of(config)
     load_weights(module, weights, whole=True)
     return Trained(module, config, 0, weights.classes, weights.step, weights.epoch)
 

@@ -1,6 +1,7 @@
 """Reading xbench's, DeiT's, timm's and torchvision's checkpoints, and fitting them to a model."""
 
 import argparse
+import io
 import pickle
 import re
 import sys
@@ -12,10 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xbench.config.paths import expand_home
 from xbench.config.stored import is_run
 from xbench.errors import UserError
 from xbench.rundir import run
-from xbench.rundir.tensors import read_tensors, select_prefix
+from xbench.rundir.checkpoints import step_in_name
+from xbench.rundir.disk import read_patiently
+from xbench.rundir.ownership import check_owner
+from xbench.rundir.tensors import digest, read_tensors, select_prefix
+from xbench.rundir.weights import read_run_weights
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
@@ -45,37 +51,45 @@ class Weights:
     step: int | None = None
     epoch: int | None = None
 
+    def content_hash(self) -> str:
+        """The same wherever the file lies, and for a run's weights and the checkpoint that they are from."""
+        return digest(self.tensors, repr(self.classes))
 
-def read_weights(location: str | Path, ema: bool = False) -> Weights:
+
+def read_weights(location: str | Path, ema: bool = False, retry_seconds: float = 0) -> Weights:
     """Read a run directory's weights or a checkpoint file. No code in the file is run."""
-    path = Path(location).expanduser()
+    path = expand_home(location)
     if is_run(path):
         path /= run.EMA_WEIGHTS if ema else run.WEIGHTS
-        if not path.exists():
-            why = "it has not saved yet, or train.ema_decay was unset" if ema else "it has not saved yet"
-            raise UserError(f"{path.parent} has no {path.name}: {why}")
-    if not path.is_file():
+    tensors: dict[str, Tensor]
+    header: dict[str, Any] = {}
+    if ema and path.name == run.WEIGHTS:
+        tensors = {}
+    elif path.name in (run.WEIGHTS, run.EMA_WEIGHTS) and is_run(path.parent):
+        tensors, header = read_run_weights(run.Run.open(path.parent), path.name, retry_seconds)
+    elif not path.is_file():
         fix = "; download it first" if "://" in str(location) else ""
         raise UserError(f"{location} is neither a run directory nor a checkpoint file{fix}")
-    header: dict[str, Any] = {}
-    if path.suffix == ".safetensors":
-        tensors, header = read_tensors(path)
+    elif path.suffix == ".safetensors":
+        tensors, header = read_tensors(path, retry_seconds)
+        if step_in_name(path) and path.parent.name == run.CHECKPOINTS and is_run(path.parent.parent):
+            check_owner(run.Run.open(path.parent.parent), path, header, retry_seconds)
         if "state" in header:
             tensors = select_prefix("ema/" if ema else "model/", tensors)
         elif ema and path.name != run.EMA_WEIGHTS:
             tensors = {}
     else:
-        tensors = _state_dict(_unpickle(path), ema)
+        tensors = _state_dict(_unpickle(path, read_patiently(path, Path.read_bytes, retry_seconds)), ema)
     if not tensors:
         raise UserError(f"{path} holds no {'EMA ' * ema}weights")
     bare = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
     return Weights(path, bare, header.get("classes"), header.get("step"), header.get("epoch"))
 
 
-def _unpickle(path: Path) -> Any:
+def _unpickle(path: Path, content: bytes) -> Any:
     try:
         with torch.serialization.safe_globals([argparse.Namespace, type(Path())]):  # the scripts store their flags
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         pickled = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"holds a pickled {pickled[1]}, and loading that would run code" if pickled else "is not a checkpoint"

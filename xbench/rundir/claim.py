@@ -11,16 +11,20 @@ from pathlib import Path
 
 from torch import nn
 
+from xbench.config.paths import expand_home
 from xbench.config.schema import Config
 from xbench.config.stored import is_run
 from xbench.errors import UserError
 from xbench.files import PARTIAL_SUFFIX
 from xbench.rundir import run
-from xbench.rundir.checkpoints import Checkpoint, latest_checkpoint
+from xbench.rundir.checkpoints import Checkpoint, checkpoint_path, latest_checkpoint
+from xbench.rundir.disk import read_patiently
 from xbench.rundir.identity import describe_parts, differences, identity, recipe_hash, trained_legs
 from xbench.rundir.lock import LOCK, locked
 from xbench.rundir.manifest import DataRecord, Manifest, PartRecord
+from xbench.rundir.ownership import check_checkpoints
 from xbench.rundir.tensors import select_prefix
+from xbench.rundir.weights import restore_weights
 
 _OURS = (run.CONFIG, run.STEPS, run.EVALS, run.TIMING, run.WEIGHTS, run.EMA_WEIGHTS, run.CHECKPOINTS)
 
@@ -46,26 +50,48 @@ def claim(config: Config, data: DataRecord, model: str, held: ExitStack, warn: C
     Without `run.dir`, a new folder is named after the `model`.
     """
     try:
-        folder = Path(config.run.dir).expanduser() if config.run.dir else _new_folder(config, model)
-        if (unlocked := _inspect(folder, config, data)).finished:
-            return unlocked
-        folder.mkdir(parents=True, exist_ok=True)
-        held.enter_context(locked(folder))
+        folder = expand_home(config.run.dir, "run.dir") if config.run.dir else _new_folder(config, model)
+        if not (claimed := _inspect(folder, config, data)).finished:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(locked(folder))
+            held.callback(_remove_if_unused, folder)
+            claimed = _inspect(folder, config, data)  # again, now that nobody else can change it
+        if claimed.manifest is None:
+            return claimed
+        old = run.Run(folder, claimed.manifest)
+        if claimed.finished:
+            restore_weights(old, None, _weights_files(config), warn, config.run.retry_seconds)
+            return claimed
+        return Claim(folder, old.manifest, _resume_point(old, config, warn))
     except OSError as error:
         raise UserError(f"run.dir cannot be written: {error}") from error
-    held.callback(_remove_if_unused, folder)
-    claimed = _inspect(folder, config, data)  # again, now that nobody else can change it
-    if claimed.manifest is None or claimed.finished:
-        return claimed
-    for leftover in (*folder.glob(f".*{PARTIAL_SUFFIX}"), *folder.glob(f"{run.CHECKPOINTS}/.*{PARTIAL_SUFFIX}")):
-        leftover.unlink()
-    checkpoint = latest_checkpoint(folder / run.CHECKPOINTS, warn)
-    saved = max(leg["end_step"] for leg in claimed.manifest["legs"])
-    if checkpoint is None and saved:
+
+
+def _resume_point(old: run.Run, config: Config, warn: Callable[[str], None]) -> Checkpoint | None:
+    """The checkpoint to go on from. Nothing is repaired until every file is known to be the run's own."""
+    folder, seconds = old.dir / run.CHECKPOINTS, config.run.retry_seconds
+    check_checkpoints(old, seconds)
+    checkpoint, damaged = latest_checkpoint(folder, seconds)
+    reached = max(leg["end_step"] for leg in old.legs)
+    if checkpoint is None and reached:
         raise UserError(
-            f"{folder} reached step {saved}, but {run.CHECKPOINTS}/ is gone. Restore it, or choose a new run.dir"
+            f"{old.dir} reached step {reached}, but {run.CHECKPOINTS}/ is gone. Restore it, or choose a new run.dir"
         )
-    return Claim(folder, claimed.manifest, checkpoint)
+    restore_weights(old, checkpoint, _weights_files(config), warn, seconds)
+    for leftover in (*old.dir.glob(f".*{PARTIAL_SUFFIX}"), *folder.glob(f".*{PARTIAL_SUFFIX}")):
+        leftover.unlink()
+    if checkpoint:
+        instead = f"using {checkpoint_path(folder, checkpoint.step).name} instead"
+        for path, reason in damaged.items():
+            path.replace(path.with_suffix(".damaged"))
+            warn(f"{reason}; {instead}")
+        if checkpoint.step < old.saved_step and not damaged:
+            warn(f"warning: {checkpoint_path(folder, old.saved_step)} is gone; {instead}")
+    return checkpoint
+
+
+def _weights_files(config: Config) -> list[str]:
+    return [run.WEIGHTS, run.EMA_WEIGHTS] if config.train.ema_decay else [run.WEIGHTS]
 
 
 def check_same_model(claimed: Claim, own: nn.Module | None) -> None:
@@ -98,17 +124,27 @@ def changed_parts(claimed: Claim, parts: Mapping[str, PartRecord]) -> str:
 def _inspect(folder: Path, config: Config, data: DataRecord) -> Claim:
     if not is_run(folder):
         if taken := [name for name in _OURS if (folder / name).exists()]:
-            raise UserError(f"run.dir={folder} is not a run, and its {taken[0]} would be overwritten; choose another")
+            raise UserError(
+                f"run.dir={folder} is not a run, since it has no {run.MANIFEST}, and its {taken[0]} would be "
+                f"overwritten. Choose another; or if it was a run, restore its {run.MANIFEST}"
+            )
         return Claim(folder)
+    read_patiently(folder / run.MANIFEST, Path.read_bytes, config.run.retry_seconds)
     old = run.Run.open(folder)
-    if not (folder / run.CONFIG).exists() and not old.steps:
+    if not any((folder / name).exists() for name in _OURS) and not old.saved_step:
         return Claim(folder)  # killed between writing its first two files
-    if changes := differences(identity(old.config, old.manifest["data"], {}), identity(config, data, {})):
+    old.check_config()
+    # With the stored hashes on both sides, weights may have moved. The caller compares their content.
+    before, now = identity(old.config, old.manifest["data"], {}, old.manifest), identity(config, data, {}, old.manifest)
+    if changes := differences(before, now):
         raise UserError(
             f"{folder} holds a run with another recipe or data set:{changes}\n"
             f"Undo that to resume it. To start a new run from its weights, choose a new run.dir "
             f"and add model.checkpoint={folder}"
         )
+    is_known = old.manifest["recipe_hash"] in (recipe_hash(old.config), recipe_hash(config))
+    if "recipe_checksum" not in old.manifest and not is_known:
+        raise old.altered_config_error()
     return Claim(folder, old.manifest)
 
 
@@ -131,7 +167,7 @@ def _safe(name: str) -> str:
 
 
 def _remove_if_unused(folder: Path) -> None:
-    if [path.name for path in folder.iterdir()] == [LOCK]:
-        (folder / LOCK).unlink()
-        with suppress(OSError):  # a mount point, or the working directory
+    with suppress(OSError):  # it may be gone, a mount point, or the working directory
+        if [path.name for path in folder.iterdir()] == [LOCK]:
+            (folder / LOCK).unlink()
             folder.rmdir()

@@ -7,25 +7,68 @@ from typing import Any
 import xxhash
 
 from xbench.config.schema import SETTINGS, Config, flatten
-from xbench.rundir.manifest import DataRecord, Leg, PartRecord
+from xbench.rundir.manifest import DataRecord, Facts, Leg, PartRecord, SourceWeights
+
+_LOCAL_MODEL = "local-dir:"
 
 
 def recipe_hash(config: Config) -> str:
-    """A key that a later release added counts only when it is set, so that a stored run keeps its hash."""
-    defaults = flatten(Config())
-    recipe = {k: v for k, v in flatten(config, "recipe").items() if not (SETTINGS[k].added and v == defaults[k])}
-    return xxhash.xxh3_64_hexdigest(json.dumps(recipe, sort_keys=True).encode())
+    return _hash(_without_added_defaults(flatten(config, "recipe")))
 
 
-def identity(config: Config, data: DataRecord, parts: Mapping[str, str]) -> dict[str, Any]:
-    """The recipe's keys, the data, and the script's own parts as `describe_parts` gives them."""
+def recipe_checksum(config: Config) -> str:
+    """Like `recipe_hash`, but the same for every config that may resume the run, and for its stored copy."""
+    recipe = _recipe(config, {"teacher_weights_hash": "any", "starting_weights_hash": "any"})
+    return _hash(json.loads(json.dumps(_without_added_defaults(recipe)), parse_int=float))  # 1 may be stored as 1.0
+
+
+def run_hash(config: Config, facts: Facts, first_leg: Leg) -> str:
+    """What a run's files name it by. It holds nothing random, so equal runs still have equal checksums."""
+    return _hash([recipe_checksum(config), facts, first_leg["parts"], first_leg["plan"]["precision"]])
+
+
+def identity(
+    config: Config, data: DataRecord, parts: Mapping[str, str], weights: SourceWeights | None = None
+) -> dict[str, Any]:
+    """The recipe's keys, the data, and the script's own parts as `describe_parts` gives them.
+
+    `weights` is the run's manifest. Where that has a hash of the teacher or of `model.checkpoint`, the hash takes the
+    place of the path.
+    """
     splits = {"train": data["train"], "val": data["val"]}
     return {
-        **flatten(config, "recipe"),
+        **_recipe(config, weights or {}),
         **{f"the {name} images": f"{s['images']} with fingerprint {s['fingerprint']}" for name, s in splits.items()},
         "the number of classes": len(data["classes"]),
         **{f"the {part}": description for part, description in parts.items()},
     }
+
+
+def teacher_location(config: Config) -> str:
+    """The setting that says where the teacher's weights are."""
+    key = "teacher_checkpoint" if config.distill.teacher_checkpoint else "teacher"
+    return f"distill.{key}={getattr(config.distill, key)}"
+
+
+def _recipe(config: Config, weights: SourceWeights) -> dict[str, Any]:
+    recipe = flatten(config, "recipe")
+    if config.distill.kind != "none" and (teacher := weights.get("teacher_weights_hash")):
+        recipe |= {"distill.teacher_checkpoint": None, "the teacher's weights": teacher}
+        if str(config.distill.teacher).startswith(_LOCAL_MODEL):
+            recipe["distill.teacher"] = _LOCAL_MODEL
+    if config.model.checkpoint and (start := weights.get("starting_weights_hash")):
+        recipe["model.checkpoint"] = f"weights with hash {start}"
+    return recipe
+
+
+def _without_added_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A key that a later release added counts only when it is set, so that a stored run keeps its hashes."""
+    added = {key: default for key, default in flatten(Config()).items() if SETTINGS[key].added}
+    return {key: value for key, value in recipe.items() if not (key in added and value == added[key])}
+
+
+def _hash(content: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
 def describe_parts(*records: Mapping[str, PartRecord]) -> dict[str, str]:

@@ -15,6 +15,14 @@ LOCK = ".lock"
 _held: set[Path] = set()  # a POSIX lock does not stop its own process
 
 
+def lock_id(folder: Path) -> int | None:
+    """The inode of the lock file, which no other file can have while this one is held open."""
+    try:
+        return (folder / LOCK).stat().st_ino
+    except FileNotFoundError:
+        return None
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """A POSIX lock: it ends with the process, however that dies, and loader workers do not inherit it."""

@@ -1,11 +1,14 @@
-"""The entries of manifest.json, and bringing an older one up to date."""
+"""The entries of manifest.json, checking them, and bringing an older one up to date."""
 
 from dataclasses import asdict
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from xbench.metrics import LOSS, accuracy_metrics
+from xbench.rundir.shapes import misfit
 
 FORMAT_VERSION = 2
+
+Status = Literal["running", "stopped", "interrupted", "failed", "finished"]
 
 
 class SplitRecord(TypedDict):
@@ -33,6 +36,13 @@ class TimmModel(TypedDict):
     args: dict[str, Any]
 
 
+class LogMark(TypedDict):
+    """A log's length at a save, and the checksum of that much of it."""
+
+    bytes: int
+    checksum: str
+
+
 class Leg(TypedDict):
     """One start of a run."""
 
@@ -53,7 +63,14 @@ class Leg(TypedDict):
     failed_observers: NotRequired[list[str]]
 
 
-class Facts(TypedDict):
+class SourceWeights(TypedDict, total=False):
+    """The content of the weights that a config names by their place. None if it names none, or that is unknown."""
+
+    teacher_weights_hash: str | None
+    starting_weights_hash: str | None  # of `model.checkpoint`
+
+
+class Facts(SourceWeights):
     """What the first leg records, and no later one changes."""
 
     initial_weights_hash: str
@@ -64,11 +81,70 @@ class Facts(TypedDict):
 class Manifest(Facts):
     format_version: int
     recipe_hash: str
-    status: str
+    status: Status
     metrics: list[dict[str, Any]]  # the fields of each `Metric`
     timm_model: TimmModel | None
     legs: list[Leg]
     best_step: NotRequired[int | None]
+    recipe_checksum: NotRequired[str]  # ties config.yaml to the run
+    run_hash: NotRequired[str]  # ties checkpoints and weights to the run
+    run_hash_after_step: NotRequired[int]  # files up to this step may be of format 1, which lacks the hash
+    logs: NotRequired[dict[str, LogMark]]  # at the last save
+    altered_logs: NotRequired[list[str]]  # those that a resume found altered
+
+
+class _PlanEntries(TypedDict):
+    """What every release has stored of `Plan.summary`."""
+
+    backend: str
+    device_name: str
+    devices: int
+    processes: int
+    precision: str
+    exact: bool
+    global_batch: int
+    micro_batch: int
+    accumulation: int
+    bn_group: int | None
+    parameters: int
+    steps_per_epoch: int
+    total_steps: int
+    peak_lr: float
+    arithmetic: dict[str, str]
+    notes: list[str]
+    layout_notes: list[str]
+    best_by: str
+
+
+class _HostEntries(TypedDict):
+    system: str
+    cpu: str
+    cores: int | None
+
+
+class _LegEntries(TypedDict):
+    plan: _PlanEntries
+    host: _HostEntries
+
+
+class _MetricEntries(TypedDict):
+    name: str
+    higher_is_better: bool | None
+    title: str
+    percent: bool
+
+
+class _InnerEntries(TypedDict):
+    """What readers rely on inside the entries that `Manifest` leaves open."""
+
+    legs: list[_LegEntries]
+    metrics: list[_MetricEntries]
+
+
+def flaw_in(manifest: Manifest) -> str | None:
+    """The first entry that is missing or of a wrong type."""
+    empty = (f"{key} is empty" for key, value in manifest.items() if key in ("legs", "metrics") and not value)
+    return misfit(manifest, Manifest) or misfit(manifest, _InnerEntries) or next(empty, None)
 
 
 def migrated(stored: dict[str, Any]) -> Manifest:

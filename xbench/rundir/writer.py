@@ -1,28 +1,39 @@
-"""Writing a run's manifest, config and logs, so that a crash at any moment leaves a directory that resumes."""
+"""Writing a run's files, so that a crash or a bad moment of the disk at any point leaves a directory that resumes."""
 
 import json
-import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
 
 from xbench.config import dump_config
 from xbench.config.plan import Plan
 from xbench.config.schema import Config, flatten
 from xbench.errors import RunError
 from xbench.files import write_atomically
-from xbench.metrics import Metric, without_nan
+from xbench.metrics import Metric
 from xbench.rundir import run
+from xbench.rundir.checkpoints import Checkpoint, prune, write_checkpoint
 from xbench.rundir.claim import Claim
+from xbench.rundir.disk import read_patiently, write_patiently
 from xbench.rundir.environment import describe_environment
-from xbench.rundir.identity import recipe_hash
-from xbench.rundir.manifest import FORMAT_VERSION, Facts, Leg, Manifest, PartRecord, TimmModel
+from xbench.rundir.identity import recipe_checksum, recipe_hash, run_hash
+from xbench.rundir.lock import lock_id
+from xbench.rundir.logs import Log, has_every_step, length_through
+from xbench.rundir.manifest import FORMAT_VERSION, Facts, Leg, Manifest, PartRecord, Status, TimmModel
+from xbench.rundir.tensors import NEWEST_VERSION, write_tensors
+from xbench.rundir.weights import weights_in
+
+T = TypeVar("T")
 
 _LOGS = (run.STEPS, run.EVALS, run.TIMING, run.UNREADABLE)
+_CHECKED_LOGS = (run.STEPS, run.EVALS)  # those that the recipe and seed decide
 
 
 def new_leg(start: int, plan: Plan, device: dict[str, Any], parts: Mapping[str, PartRecord]) -> Leg:
@@ -41,7 +52,10 @@ def new_leg(start: int, plan: Plan, device: dict[str, Any], parts: Mapping[str, 
 
 
 class RunWriter:
-    """One leg of a run. Only rank 0 has one."""
+    """One leg of a run. Only rank 0 has one.
+
+    A write that fails is tried again for `run.retry_seconds`, or for a moment once `in_a_hurry` is true.
+    """
 
     def __init__(
         self,
@@ -51,77 +65,128 @@ class RunWriter:
         facts: Facts,
         metrics: Sequence[Metric],
         timm_model: TimmModel | None,
+        in_a_hurry: Callable[[], bool],
     ) -> None:
-        self.dir, self.leg, start = claim.dir, leg, leg["start_step"]
-        earlier = claim.manifest if claim.manifest and start else {"recipe_hash": recipe_hash(config), **facts}
-        current = {
-            "format_version": FORMAT_VERSION,
-            "status": "running",
-            "metrics": list(map(asdict, metrics)),
-            "timm_model": timm_model,
-            "legs": [*(claim.manifest["legs"] if claim.manifest else []), leg],
-        }
-        self.manifest = cast(Manifest, {"format_version": FORMAT_VERSION, **earlier, **current})
+        self.dir, self.leg = claim.dir, leg
+        self._settings, self._in_a_hurry = config.run, in_a_hurry
         self._clock = time.monotonic()
-        with self.disk_errors():
-            self._write_manifest()
-            write_atomically(self.dir / run.CONFIG, dump_config(_portable(config)).encode())
-            evaluated = claim.checkpoint.evaluated_step if claim.checkpoint else 0
-            for name in _LOGS:
-                _rewind(self.dir / name, evaluated if name == run.EVALS else start)
-            (self.dir / run.STEPS).touch()
-            (self.dir / run.EVALS).touch()
+        self._lock_id = read_patiently(self.dir, lock_id, config.run.retry_seconds)
+        self.manifest = _manifest_with(leg, claim, config, facts, metrics, timm_model)
+
+        self._logs: dict[str, Log] = {}
+        self.newly_altered_logs: list[str] = []
+        for name in _LOGS:
+            reopen = partial(_reopen_log, checkpoint=claim.checkpoint)
+            self._logs[name], is_intact = read_patiently(self.dir / name, reopen, config.run.retry_seconds)
+            self.newly_altered_logs += [] if is_intact else [name]
+        # From here on the marks cover the logs as they are, so what was found in them must be remembered.
+        self.manifest["altered_logs"] = sorted({*self.manifest.get("altered_logs", ()), *self.newly_altered_logs})
+        self.manifest["logs"] = {name: self._logs[name].mark for name in _CHECKED_LOGS}
+
+        self._write(self._write_manifest)
+        self._write(partial(write_atomically, self.dir / run.CONFIG, dump_config(_portable(config)).encode()))
+        for log in self._logs.values():
+            self._write(log.cut)
+        for name in _CHECKED_LOGS:
+            self._write((self.dir / name).touch)
 
     def log(self, name: str, lines: Sequence[run.Line]) -> None:
-        with self.disk_errors(), (self.dir / name).open("ab") as file:
-            file.write(_encode(lines))
+        self._logs[name].add(lines)
+        self._write(self._logs[name].write)
 
-    def sync_logs(self) -> None:
-        for name in _LOGS:
-            with suppress(FileNotFoundError), (self.dir / name).open("rb") as file:
-                os.fsync(file.fileno())
+    def checkpoint_of(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> Checkpoint:
+        """Tied to this run, and to its logs as they are now."""
+        for log in self._logs.values():
+            self._write(log.write)  # lines may be left from a failure, and no save may get ahead of them
+        header = {
+            "format_version": NEWEST_VERSION,
+            "run_hash": self.manifest["run_hash"],
+            "step": step,
+            "epoch": step // self.leg["plan"]["steps_per_epoch"],
+            "classes": self.manifest["data"]["classes"],
+            "logs": {name: self._logs[name].mark for name in _CHECKED_LOGS},
+            "state": state,
+        }
+        return Checkpoint(tensors, header)
 
-    def record_save(self, step: int, best_step: int | None) -> None:
-        self.leg["end_step"], self.manifest["best_step"] = step, best_step
-        self._write_manifest()
+    def save(self, checkpoint: Checkpoint, best_step: int | None) -> None:
+        """The checkpoint comes after the logs and weights, so if it is on the disk, they are too."""
+        folder = self.dir / run.CHECKPOINTS
+        for log in self._logs.values():
+            self._write(log.sync)
+        for name, weights in weights_in(checkpoint).items():
+            self._write(partial(write_tensors, self.dir / name, *weights))
+        self._write(partial(write_checkpoint, folder, checkpoint))
+        self.leg["end_step"] = checkpoint.step
+        self.manifest["best_step"], self.manifest["logs"] = best_step, checkpoint.logs
+        self._write(self._write_manifest)
+        self._write(partial(prune, folder, self._settings.keep_checkpoints, best_step))
 
-    def close(self, status: str) -> None:
+    def close(self, status: Status) -> None:
         self.manifest["status"] = status
-        with suppress(OSError) if status == "failed" else self.disk_errors():  # keep the first error
+        if status != "failed":
+            self._write(self._write_manifest)
+            return
+        with suppress(OSError, RunError):  # keep the first error, and do not wait for the disk a second time
+            self._check_still_ours()
             self._write_manifest()
+
+    def _write(self, write: Callable[[], T]) -> T:
+        def checked_write() -> T:
+            self._check_still_ours()
+            return write()
+
+        return write_patiently(self.dir, checked_write, self._settings.retry_seconds, self._in_a_hurry)
+
+    def _check_still_ours(self) -> None:
+        """The lock does not stop someone from deleting the directory, and then starting a new run under its name."""
+        if lock_id(self.dir) not in (self._lock_id, None):
+            raise RunError(
+                f"run.dir={self.dir} was replaced during the run, so nothing more is written to it. "
+                "If you have the original, give that as run.dir to resume"
+            )
 
     def _write_manifest(self) -> None:
         self.leg["seconds"] = round(time.monotonic() - self._clock, 2)
         write_atomically(self.dir / run.MANIFEST, json.dumps(self.manifest, indent=1).encode() + b"\n")
 
-    @contextmanager
-    def disk_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"cannot write to {self.dir}: {error.strerror or error}. The earlier checkpoints are intact; "
-                f"make room, then run the same command with run.dir={self.dir} to go on"
-            ) from error
+
+def _manifest_with(
+    leg: Leg, claim: Claim, config: Config, facts: Facts, metrics: Sequence[Metric], timm_model: TimmModel | None
+) -> Manifest:
+    """A run that resumes keeps what it has recorded, and gains what an earlier release did not record."""
+    first = {
+        "format_version": FORMAT_VERSION,
+        "recipe_hash": recipe_hash(config),
+        "recipe_checksum": recipe_checksum(config),
+        "run_hash": run_hash(config, facts, leg),
+        "run_hash_after_step": 0,
+        **facts,
+    }
+    current = {
+        "format_version": FORMAT_VERSION,
+        "status": "running",
+        "teacher_weights_hash": facts.get("teacher_weights_hash"),
+        "metrics": list(map(asdict, metrics)),
+        "timm_model": timm_model,
+        "legs": [*(claim.manifest["legs"] if claim.manifest else []), leg],
+    }
+    if not (claim.manifest and claim.checkpoint):
+        return cast(Manifest, {**first, **current})
+    first["run_hash_after_step"] = max(leg["start_step"], *(old["end_step"] for old in claim.manifest["legs"]))
+    return cast(Manifest, {**first, **claim.manifest, **current})
 
 
-def _encode(lines: Sequence[run.Line]) -> bytes:
-    return "".join(json.dumps(without_nan(line)) + "\n" for line in lines).encode()
-
-
-def _rewind(path: Path, step: int) -> None:
-    """Cut a log after `step`: the rest is about to be computed again, and a crash may have garbled it."""
-    if not path.exists():
-        return
-    kept = position = 0
-    with path.open("r+b") as file:
-        for line in file:
-            position += len(line)
-            with suppress(ValueError, KeyError, TypeError):
-                if json.loads(line)["step"] > step or not line.endswith(b"\n"):
-                    break
-                kept = position
-        file.truncate(kept)
+def _reopen_log(path: Path, checkpoint: Checkpoint | None) -> tuple[Log, bool]:
+    """The log up to the checkpoint, since the rest is about to be computed again; and whether that part is intact."""
+    if checkpoint is None:
+        return Log(path, 0), True
+    mark = checkpoint.logs.get(path.name)
+    if mark and (log := Log(path, mark["bytes"])).mark == mark:
+        return log, True
+    last_step = checkpoint.evaluated_step if path.name == run.EVALS else checkpoint.step
+    is_intact = mark is None and (path.name != run.STEPS or has_every_step(path, last_step))
+    return Log(path, length_through(path, last_step)), is_intact
 
 
 def _portable(config: Config) -> Config:

@@ -4,11 +4,12 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from xbench.device.tracing import Tensors
 from xbench.errors import RunError
 from xbench.rundir import run
-from xbench.rundir.checkpoints import Checkpoint, checkpoint_path, prune, write_checkpoint
-from xbench.rundir.tensors import select_prefix, write_tensors
+from xbench.rundir.checkpoints import Checkpoint, checkpoint_path
 from xbench.rundir.writer import RunWriter
 from xbench.train.journal import Journal
 from xbench.train.leaderboard import Leaderboard
@@ -36,8 +37,10 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1, "xbench-checkpoint")
         self._writing: Future | None = None
         self._saved_at = time.monotonic()
+        self._infinite_at_start = _infinite(step.backend.fetch_on_main(step.model.state_dict(prefix=MODEL)))
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        self._infinite_at_start |= _infinite(checkpoint.tensors)
         for part in self._parts:
             part.restore(checkpoint)
 
@@ -57,13 +60,13 @@ class Checkpointer:
             tensors |= part_tensors
             state |= part_state
         if alone:
-            _check_finite(tensors, step)
+            _check_finite(tensors, self._infinite_at_start, step)
         else:
-            self._world.from_main(lambda: _check_finite(tensors, step))
+            self._world.from_main(lambda: _check_finite(tensors, self._infinite_at_start, step))
         if self._writer:
             self._wait()
-            best = self._leaderboard.best
-            self._writing = self._thread.submit(self._write, Checkpoint(step, tensors, state), best and best["step"])
+            checkpoint, best = self._writer.checkpoint_of(step, tensors, state), self._leaderboard.best
+            self._writing = self._thread.submit(self._write, checkpoint, best and best["step"])
             if self._audience.listens_to("on_save"):
                 self._wait()
                 self._audience.tell("on_save", step, checkpoint_path(self._writer.dir / run.CHECKPOINTS, step))
@@ -83,30 +86,28 @@ class Checkpointer:
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
-        if writing and self._writer:
-            with self._writer.disk_errors():
-                writing.result()
+        if writing:
+            writing.result()
 
     def _write(self, checkpoint: Checkpoint, best_step: Any) -> None:
-        """The checkpoint comes after the logs and weights, so if it is on the disk, they are too."""
-        writer, step = self._writer, checkpoint.step
-        assert writer and self._plan.steps_per_epoch
-        writer.sync_logs()
-        header = {
-            "step": step,
-            "epoch": step // self._plan.steps_per_epoch,
-            "classes": writer.manifest["data"]["classes"],
-        }
-        for name, prefix in ((run.WEIGHTS, MODEL), (run.EMA_WEIGHTS, EMA)):
-            if weights := select_prefix(prefix, checkpoint.tensors):
-                write_tensors(writer.dir / name, weights, header)
-        write_checkpoint(writer.dir / run.CHECKPOINTS, checkpoint, header)
-        writer.record_save(step, best_step)
-        prune(writer.dir / run.CHECKPOINTS, self._plan.config.run.keep_checkpoints, best_step)
+        assert self._writer
+        self._writer.save(checkpoint, best_step)
 
 
-def _check_finite(tensors: Tensors, step: int) -> None:
+def _is_finite(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def _infinite(tensors: Tensors) -> Tensors:
+    """Where each tensor that has infinite entries has them, such as an attention mask."""
+    return {name: tensor.isinf() for name, tensor in tensors.items() if not _is_finite(tensor)}
+
+
+def _check_finite(tensors: Tensors, infinite_at_start: Tensors, step: int) -> None:
     """A step's loss is computed before its update, so the log cannot vouch for the weights after it."""
     for name, tensor in tensors.items():
-        if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
+        if _is_finite(tensor):
+            continue
+        meant = infinite_at_start.get(MODEL + name.removeprefix(EMA) if name.startswith(EMA) else name)
+        if meant is None or not (tensor.isfinite() | (tensor.isinf() & meant)).all():
             raise RunError(f"{name} is not finite after step {step}, so it was not saved. Try a lower optim.lr")

@@ -13,13 +13,16 @@ from xbench.config.plan import Plan
 from xbench.errors import UserError
 from xbench.metrics import describe_scores
 from xbench.model.recognise import as_timm_model
+from xbench.model.trained import read_checkpoint_of
 from xbench.rundir import Run
 from xbench.rundir.claim import Claim, changed_parts, check_same_model, claim
-from xbench.rundir.manifest import Facts, TimmModel
-from xbench.rundir.run import EVALS, read_lines
+from xbench.rundir.disk import read_patiently
+from xbench.rundir.manifest import Facts, Status, TimmModel
+from xbench.rundir.run import EVALS, WEIGHTS, Line, read_lines
+from xbench.rundir.weights import read_run_weights
 from xbench.rundir.writer import RunWriter, new_leg
 from xbench.tasks import Loss, Task
-from xbench.train.interrupt import stop_requests
+from xbench.train.interrupt import StopRequest, stop_requests
 from xbench.train.loop import Loop
 from xbench.train.observers import Observer, Start
 from xbench.train.observers.audience import Audience, checked_observers
@@ -27,6 +30,7 @@ from xbench.train.observers.display import Display
 from xbench.train.observers.profiler import Profiler
 from xbench.train.observers.trackers import trackers
 from xbench.train.parts import OwnModel, Parts, name_of
+from xbench.train.source_weights import check_same_start, check_same_teacher
 from xbench.train.trainer import Trainer
 
 
@@ -79,14 +83,14 @@ def fit(
         trainer.check_ranks_agree()
         claimed = world.from_main(lambda: _claim(trainer, held, display))
         if claimed.finished:
-            result = world.from_main(lambda: _already_finished(claimed.dir, display))
+            result = world.from_main(lambda: _already_finished(claimed.dir, config, display))
         else:
             own = trainer.own_model  # building replaces its dropout and BatchNorm layers
             timm_model = as_timm_model(own.module, trainer.config) if own and world.is_main else None
             trainer.build(load_weights=claimed.checkpoint is None)
             display.say(f"{trainer.plan}\n{'run':<10} {claimed.dir}")
             result = _train_leg(trainer, claimed, timm_model, display, watching)
-        if isinstance(model, nn.Module) and (weights := world.from_main(lambda: _trained_weights(claimed.dir))):
+        if isinstance(model, nn.Module) and (weights := world.from_main(lambda: _trained_weights(claimed.dir, config))):
             model.load_state_dict(weights)
         return result
 
@@ -96,6 +100,8 @@ def _claim(trainer: Trainer, held: ExitStack, display: Display) -> Claim:
     name = name_of(own.module) if own else config.model.name
     claimed = claim(config, trainer.splits.describe(), name, held, display.say)
     check_same_model(claimed, own.module if own else None)
+    check_same_teacher(claimed, trainer, display.say)
+    check_same_start(claimed, trainer, display.say)
     changes = changed_parts(claimed, trainer.part_records)
     if changes and not config.run.accept_changed_parts:
         raise UserError(
@@ -107,11 +113,24 @@ def _claim(trainer: Trainer, held: ExitStack, display: Display) -> Claim:
     return claimed
 
 
-def _already_finished(folder: Path, display: Display) -> Result:
-    run = Run.open(folder)
-    last = run.evals[-1] if run.evals else None
+def _already_finished(folder: Path, config: Config, display: Display) -> Result:
+    run, evals = Run.open(folder), _evaluations(folder, config)
+    _warn_of_altered_logs(folder, run.altered_logs(), display)
+    last = evals[-1] if evals else None
     display.say(f"{folder} is already finished" + (f": {describe_scores(last, run.metrics)}" if last else ""))
     return Result(folder, "finished", last)
+
+
+def _evaluations(folder: Path, config: Config) -> list[Line]:
+    return read_patiently(folder / EVALS, lambda path: read_lines(path, skip_damaged=True), config.run.retry_seconds)
+
+
+def _warn_of_altered_logs(folder: Path, names: list[str], display: Display) -> None:
+    for name in names:
+        display.say(
+            f"warning: {folder / name} is not as the run wrote it: a line is missing or changed. "
+            "Its other lines are kept, and the weights are not affected"
+        )
 
 
 def _train_leg(
@@ -122,16 +141,19 @@ def _train_leg(
     steps = range(first, max(first, min(trainer.total_steps, config.train.stop_at_step or trainer.total_steps)))
     if claimed.checkpoint:
         _announce_resume(claimed, trainer.plan, display)
-    writer = _open_writer(trainer, claimed, first, timm_model) if world.is_main else None
+    request = StopRequest()
+    writer = _open_writer(trainer, claimed, first, timm_model, request) if world.is_main else None
+    if writer:
+        _warn_of_altered_logs(claimed.dir, writer.newly_altered_logs, display)
     profiler = [Profiler(config.run.profile, trainer.backend)] if config.run.profile else []
     audience = Audience([*trackers(config), *profiler, display, *observers] if world.is_main else [])
     loop = Loop(trainer, writer, audience, display.say)
 
     def start_observers() -> None:
-        evals = read_lines(claimed.dir / EVALS)
+        evals = _evaluations(claimed.dir, config)
         audience.start(Start(claimed.dir, config, steps, prepared.metrics, prepared.best_by, evals))
 
-    status = "failed"
+    status: Status = "failed"
     with ExitStack() as until_saved:
         try:
             with trainer.batches(steps) as batches, ExitStack() as saving:
@@ -140,7 +162,7 @@ def _train_leg(
                 if claimed.checkpoint:
                     loop.restore(claimed.checkpoint)
                     claimed.checkpoint.tensors.clear()
-                request = until_saved.enter_context(stop_requests())
+                until_saved.enter_context(stop_requests(request))
                 ended_by = loop.run(batches, steps, request)
             status = _status(ended_by, steps.stop == trainer.total_steps)
         finally:
@@ -151,23 +173,30 @@ def _train_leg(
     return Result(claimed.dir, status, loop.leaderboard.last, signal)
 
 
-def _open_writer(trainer: Trainer, claimed: Claim, first_step: int, timm_model: TimmModel | None) -> RunWriter:
+def _open_writer(
+    trainer: Trainer, claimed: Claim, first_step: int, timm_model: TimmModel | None, request: StopRequest
+) -> RunWriter:
     leg = new_leg(first_step, trainer.plan, trainer.backend.details(), trainer.part_records)
+    starts_from_file = trainer.config.model.checkpoint and not claimed.checkpoint
     facts: Facts = {
         "initial_weights_hash": trainer.initial_weights,
+        "starting_weights_hash": read_checkpoint_of(trainer.config).content_hash() if starts_from_file else None,
+        "teacher_weights_hash": trainer.teacher_weights,
         "own_model": type(trainer.own_model.module).__qualname__ if trainer.own_model else None,
         "data": trainer.splits.describe(),
     }
-    return RunWriter(claimed, trainer.config, leg, facts, trainer.prepared.metrics, timm_model)
+    return RunWriter(
+        claimed, trainer.config, leg, facts, trainer.prepared.metrics, timm_model, lambda: bool(request.signal)
+    )
 
 
-def _status(ended_by: str | None, ran_to_the_end: bool) -> str:
+def _status(ended_by: str | None, ran_to_the_end: bool) -> Status:
     if ended_by == "signal":
         return "interrupted"
     return "finished" if ran_to_the_end and not ended_by else "stopped"
 
 
-def _close(writer: RunWriter | None, audience: Audience, status: str) -> None:
+def _close(writer: RunWriter | None, audience: Audience, status: Status) -> None:
     """The manifest comes first, so that an observer finds the run as it will stay."""
     if writer is None:
         return
@@ -206,7 +235,7 @@ def _announce_resume(claimed: Claim, plan: Plan, display: Display) -> None:
         )
 
 
-def _trained_weights(folder: Path) -> dict[str, Tensor] | None:
+def _trained_weights(folder: Path, config: Config) -> dict[str, Tensor] | None:
     """None if an observer stopped the run before its first step."""
     run = Run.open(folder)
-    return run.weights() if any(leg["end_step"] for leg in run.legs) else None
+    return read_run_weights(run, WEIGHTS, config.run.retry_seconds)[0] if run.saved_step else None

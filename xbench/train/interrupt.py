@@ -14,9 +14,8 @@ class StopRequest:
 
 
 @contextmanager
-def stop_requests() -> Iterator[StopRequest]:
+def stop_requests(request: StopRequest) -> Iterator[None]:
     """A second Ctrl-C stops at once."""
-    request = StopRequest()
 
     def note(number: int, frame: FrameType | None) -> None:
         if request.signal and number == signal.SIGINT:
@@ -26,7 +25,7 @@ def stop_requests() -> Iterator[StopRequest]:
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
-        yield request
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

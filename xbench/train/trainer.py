@@ -18,9 +18,8 @@ from xbench.device import Backend, open_backend, preview
 from xbench.device.registry import check_backend_name
 from xbench.errors import UserError
 from xbench.model.build import Built, build_model, start_from
-from xbench.model.trained import load_teacher
-from xbench.model.weights import read_weights
-from xbench.rundir.identity import describe_parts, differences, identity
+from xbench.model.trained import Trained, load_teacher, read_checkpoint_of
+from xbench.rundir.identity import describe_parts, differences, identity, teacher_location
 from xbench.rundir.manifest import PartRecord
 from xbench.rundir.tensors import digest
 from xbench.tasks import Task
@@ -89,6 +88,15 @@ class Trainer:
     def part_records(self) -> dict[str, PartRecord]:
         return self.parts.records(self.own_model.module if self.own_model else None)
 
+    @cached_property
+    def teacher(self) -> Trained | None:
+        return None if self.config.distill.kind == "none" else load_teacher(self.config)
+
+    @cached_property
+    def teacher_weights(self) -> str | None:
+        """Their hash. `build` takes it before it moves the teacher to the device."""
+        return self.teacher.content_hash() if self.teacher else None
+
     @property
     def plan(self) -> Plan:
         return self.step.plan
@@ -115,8 +123,9 @@ class Trainer:
         self.prepared = prepared = prepare(config, backend.hardware, self._model(load_weights), self.parts, train, val)
         self.initial_weights = self._share_weights(prepared.model.module)
         teacher = None
-        if config.distill.kind != "none":
-            teacher = Teacher(load_teacher(config), train.classes, prepared.outputs, backend)
+        if self.teacher:
+            self._check_ranks_share_teacher()
+            teacher = Teacher(self.teacher, train.classes, prepared.outputs, backend)
         self.step = Stepper(prepared, teacher, backend)
         assert self.plan.steps_per_epoch and self.plan.total_steps
         self.schedule, self.total_steps = Schedule(config, self.plan.steps_per_epoch), self.plan.total_steps
@@ -151,8 +160,17 @@ class Trainer:
             return Built(own.module, [_UNKEYED_MODULE])
         if not (load_weights and settings.checkpoint):
             return own
-        notes = start_from(own.module, read_weights(settings.checkpoint, settings.checkpoint_ema), classes)
+        notes = start_from(own.module, read_checkpoint_of(self.config), classes)
         return Built(own.module, own.notes + notes)
+
+    def _check_ranks_share_teacher(self) -> None:
+        first, *others = self.backend.world.gather(self.teacher_weights)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise UserError(
+                    f"rank 0 and rank {rank} have different teachers at {teacher_location(self.config)}; "
+                    "give every machine the same files"
+                )
 
     def _share_weights(self, module: nn.Module) -> str:
         """Give every rank the weights of rank 0 (a script's own module may differ), and return their hash."""
