@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.support import DROPOUT, RESNET, Child, open_step
-from xbench.model import masks
+from xbench.model import samples
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="this torch comes without Triton")
 
@@ -95,15 +95,15 @@ def test_every_kernel_of_the_step_compiles(settings, tmp_path):
 
 def expand_as_released(keys, count):
     x = keys[:, None] + torch.arange(count, dtype=torch.int32, device=keys.device) * -1640531527
-    x = masks._fold(x, 16) * -2048144789
-    x = masks._fold(x, 13) * -1028477387
-    return masks._fold(x, 16) & (2**31 - 1)
+    x = samples._fold(x, 16) * -2048144789
+    x = samples._fold(x, 13) * -1028477387
+    return samples._fold(x, 16) & (2**31 - 1)
 
 
 def refusal_of_the_released_hash(folder):
     from triton.compiler.errors import CompilationError
 
-    masks._expand = expand_as_released
+    samples._expand = expand_as_released
     try:
         compile_step(folder, (*VIT, "model.args.depth=1"))
     except CompilationError as error:
@@ -118,4 +118,4 @@ def test_a_constant_that_triton_refuses_is_found(tmp_path):
 def test_the_masks_keep_their_released_bits():
     keys = torch.randint(2**31, (500,), generator=torch.Generator().manual_seed(0)).int()
     keys[:2] = torch.tensor([0, 2**31 - 1])
-    assert torch.equal(masks._expand(keys, 9999), expand_as_released(keys, 9999))
+    assert torch.equal(samples._expand(keys, 9999), expand_as_released(keys, 9999))

@@ -1,5 +1,4 @@
 import copy
-import random
 
 import pytest
 import timm
@@ -11,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import on_xla, tiny, train
 from xbench import UserError, open_backend
 from xbench.model import keying
-from xbench.model.batchnorm import update_running_statistics, weighted_statistics
+from xbench.model.batchnorm import take_statistics, update_running_statistics
 
 
 def key_model(module, size, **options):
-    return keying.key_model(module, lambda: module(torch.zeros(keying.PROBE_ROWS, 3, size, size)), **options)[0]
+    return keying.key_model(module, lambda rows: module(torch.zeros(len(rows), 3, size, size)), **options)[0]
 
 
 class Wrapped(nn.Module):
@@ -89,7 +88,7 @@ def test_timm_models_read_no_global_rng(name, arguments):
     plain = timm.create_model(name, drop_rate=0.2, drop_path_rate=0.2, **arguments)
     names = list(plain.state_dict())
     model, x = key_model(plain, 160), torch.rand(2, 3, 160, 160)
-    assert (model.notes, list(model.module.state_dict())) == ([], names)
+    assert (model.unkeyed, list(model.module.state_dict())) == ({}, names)
 
     def forward(step):
         model.samples.begin(model.samples.draw(0, step, range(2)), None)
@@ -98,36 +97,6 @@ def test_timm_models_read_no_global_rng(name, arguments):
 
     assert torch.equal(forward(0), forward(0))
     assert not torch.equal(forward(0), forward(1))
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-class OwnNorm(nn.BatchNorm2d):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("layer", "named"),
-    [
-        (Calls(lambda x: x + torch.randn_like(x)), "randn_like"),
-        (Calls(lambda x: x * random.random()), "Python's"),
-        (
-            nn.Sequential(Calls(lambda x: x.transpose(0, 2)), nn.Dropout(), Calls(lambda x: x.transpose(0, 2))),
-            "bernoulli",
-        ),
-        (OwnNorm(3), "OwnNorm cannot be grouped"),
-    ],
-)
-def test_what_cannot_be_keyed_is_said(layer, named):
-    (note,) = key_model(Wrapped(layer), 8).notes
-    assert named in note
 
 
 def test_a_model_that_does_not_take_the_image_size(tmp_path):
@@ -142,12 +111,13 @@ def test_grouped_batchnorm_equals_plain_batchnorm_group_by_group(kind, traced):
     plain = kind(3, momentum=0.3)
     nn.init.normal_(plain.weight), nn.init.normal_(plain.bias)
     model = key_model(Wrapped(copy.deepcopy(plain)), 4, traced=traced)
-    (grouped,) = model.batch_norms
+    (grouped,) = model.module.layers
     x, upstream = (torch.randn(12, 3, 4, 4) * 2 + 1).requires_grad_(), torch.randn(12, 48)
 
     model.samples.begin(torch.zeros(12, 1), 4)
     ours = model.module(x)
-    update_running_statistics([grouped], weighted_statistics([grouped], torch.full((12,), 1 / 12)))
+    layers, (statistics,) = take_statistics(model.batch_norms, torch.full((12,), 1 / 12))
+    update_running_statistics(layers, statistics)
     replicas = [copy.deepcopy(plain) for _ in range(3)]  # as on three GPUs
     theirs = torch.cat([replica(part) for replica, part in zip(replicas, x.chunk(3), strict=True)]).flatten(1)
 
@@ -181,7 +151,7 @@ def test_batchnorm_groups_copy_no_activations(layout, dtype, affine):
     torch.manual_seed(0)
     plain = nn.BatchNorm2d(3, affine=affine)
     model = key_model(Wrapped(copy.deepcopy(plain)), 8)
-    (grouped,) = model.batch_norms
+    (grouped,) = model.module.layers
     x, upstream = ((torch.randn(16, 3, 8, 8) + 3).to(dtype, memory_format=layout) for _ in range(2))
     model.samples.begin(torch.zeros(16, 1), 4)
     with Copies() as copies:
@@ -225,7 +195,7 @@ def by_groups_and_by_hand(x, upstream):
     """Each way's output and gradients."""
     plain = nn.BatchNorm2d(3)
     model = key_model(Wrapped(copy.deepcopy(plain)), 4)
-    (grouped,) = model.batch_norms
+    (grouped,) = model.module.layers
     model.samples.begin(torch.zeros(16, 1), 4)
     x.requires_grad_()
     outputs = {grouped: grouped(x), plain: torch.cat([plain(part.contiguous()) for part in x.chunk(4)])}

@@ -1,6 +1,7 @@
 """Cutting the global batch into processes and passes. No cut changes what a slot holds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -39,9 +40,14 @@ class BatchCut:
     devices: int
     passes: tuple[tuple[range, ...], ...]
     padded_rows: int | None = None  # where shapes must not vary, every pass is padded to this
+    teams: tuple[range, ...] = ()  # ranks that share a BatchNorm group in each pass, and must add up its sums
 
-    def slots(self, rank: int) -> range:
-        return range(self.passes[rank][0].start, self.passes[rank][-1].stop)
+    def slots(self, rank: int) -> Sequence[int]:
+        """A range, unless the process has a part of each of several BatchNorm groups."""
+        passes = self.passes[rank]
+        if all(earlier.stop == later.start for earlier, later in pairwise(passes)):
+            return range(passes[0].start, passes[-1].stop)
+        return [slot for slots in passes for slot in slots]
 
     @property
     def accumulation(self) -> int:
@@ -58,25 +64,21 @@ class BatchCut:
 
 
 def cut_batch(config: Config, processes: int, devices: int, *, static: bool = False, group: int = 1) -> BatchCut:
-    """Cut the batch without cutting a BatchNorm `group`; `static` asks for one shape in every pass."""
+    """Each pass holds whole BatchNorm groups if it can. `static` asks for one shape in every pass."""
     batch, limit = config.train.global_batch, config.train.micro_batch
     if config.device.exact:
         return _exact(config, processes, group)
-    groups = batch // group
-    if groups < processes:
-        unit = f"{counted(groups, 'BatchNorm group')} of {group}" if group > 1 else counted(batch, "sample")
-        smaller = ", or lower model.bn_group (which changes the recipe)" if group > 1 else ""
+    if batch < processes:
         raise UserError(
-            f"train.global_batch={batch} holds {unit}, too few for {processes} processes; "
-            f"use at most {counted(groups, 'process', 'processes')}{smaller}"
+            f"train.global_batch={batch} holds {counted(batch, 'sample')}, too few for {processes} processes; "
+            f"use at most {counted(batch, 'process', 'processes')}"
         )
-    local = devices // processes
+    groups, local = batch // group, devices // processes
     unit_rows = math.lcm(group, local)
-    if limit and limit * local < unit_rows:
-        raise UserError(
-            f"train.micro_batch={limit} cannot hold a BatchNorm group of {group}; "
-            f"raise it to {unit_rows // local}, or lower model.bn_group (which changes the recipe)"
-        )
+    if groups < processes or (limit and limit * local < unit_rows):
+        if static:
+            return _across_hosts(batch, limit, group, processes, devices)
+        return _in_teams(batch, limit, group, processes)
     shares = [share(groups, processes, rank) for rank in range(processes)]
     units = math.ceil(max(map(len, shares)) * group / unit_rows)
     count = math.ceil(units / (limit * local // unit_rows)) if limit else 1
@@ -85,6 +87,47 @@ def cut_batch(config: Config, processes: int, devices: int, *, static: bool = Fa
     if static:
         return BatchCut(batch, devices, tuple(passes), rows)
     return BatchCut(batch, devices, tuple(tuple(filter(None, rank_passes)) for rank_passes in passes))
+
+
+def _in_teams(batch: int, limit: int | None, group: int, processes: int) -> BatchCut:
+    """The processes form as many teams as can each hold a group. A team takes one group in each pass."""
+    groups, fewest = batch // group, math.ceil(group / (limit or group))
+    count = min(groups, processes // fewest)
+    if not count or math.ceil(processes / count) > group:
+        raise _group_does_not_fit(limit, group, processes, math.ceil(group / processes) if not count else 2, fewest)
+    teams = [share(processes, count, index) for index in range(count)]
+    passes = []
+    for index, team in enumerate(teams):
+        starts = [group * number for number in share(groups, count, index)]
+        for rows in (share(group, len(team), position) for position in range(len(team))):
+            passes.append(tuple(range(start + rows.start, start + rows.stop) for start in starts))
+    return BatchCut(batch, processes, tuple(passes), teams=tuple(teams))
+
+
+def _across_hosts(batch: int, limit: int | None, group: int, hosts: int, devices: int) -> BatchCut:
+    """One program sees the hosts' rows end to end, so a pass is a run of whole groups that the hosts share."""
+    unit = math.lcm(group, devices)
+    if limit and limit * devices < unit:
+        raise _group_does_not_fit(limit, group, devices, unit // devices, group)
+    units = math.ceil(batch / unit)
+    count = math.ceil(units / (limit * devices // unit)) if limit else 1
+    rows = math.ceil(units / count) * unit // hosts
+    if rows * (hosts - 1) >= batch:
+        raise UserError(
+            f"train.global_batch={batch} in BatchNorm groups of {group} leaves some of {hosts} hosts without a sample; "
+            "use a number of devices that divides the batch"
+        )
+    pieces = _pieces(range(batch), rows, count * hosts)
+    return BatchCut(batch, devices, tuple(pieces[host::hosts] for host in range(hosts)), rows)
+
+
+def _group_does_not_fit(limit: int | None, group: int, devices: int, micro_batch: int, enough: int) -> UserError:
+    return UserError(
+        f"a BatchNorm group of {group} must pass through the model at once, and train.micro_batch={limit} on "
+        f"{counted(devices, 'device')} cannot hold it. To keep the recipe, use {enough} devices, or raise it to "
+        f"{micro_batch} and save memory with train.grad_checkpointing=true. No smaller pass keeps the recipe here; "
+        "a lower model.bn_group fits, but changes it"
+    )
 
 
 def _pieces(slots: range, rows: int, count: int) -> tuple[range, ...]:

@@ -153,6 +153,8 @@ class Plan:
         )
         if self.bn_group:
             text += f", BatchNorm over groups of {self.bn_group}"
+        if cut.teams:
+            text += f" that span up to {max(map(len, cut.teams))} processes"
         return text + (", exact" if self.config.device.exact else "")
 
     def _steps(self) -> str:

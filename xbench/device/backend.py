@@ -18,6 +18,7 @@ from xbench.config.schema import Config
 from xbench.device.joining import launched_processes
 from xbench.device.precision import Precision
 from xbench.device.summing import GradientSum
+from xbench.device.team import Team, joined_team
 from xbench.device.tracing import Tensors, Tracer
 from xbench.device.world import World, is_lost_contact
 from xbench.errors import RunError
@@ -76,6 +77,15 @@ class Backend(ABC):
 
         Returns the way to sum its gradients over a step. The `unused` parameters never get one.
         """
+
+    def team(self, cut: BatchCut) -> Team | None:
+        """The processes that share this one's BatchNorm groups, until the backend closes. All must call it."""
+        return self._undo.enter_context(joined_team(cut.teams, self.world.rank, self.timeout))
+
+    def seed(self, key: int) -> None:
+        """Seed the device's own generator, if it has one."""
+        if self.device.type != "cpu" and hasattr(runtime := getattr(torch, self.device.type, None), "manual_seed"):
+            runtime.manual_seed(key)  # type: ignore[union-attr]
 
     def place(self, module: Module) -> Module:
         """Move a module to the device, in the precision's type. Tied parameters stay tied."""

@@ -23,6 +23,9 @@ class Replica(DistributedDataParallel):
         )
         _in_group.add(self)
 
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        """DDP would refuse a SyncBatchNorm on the CPU, but that of a keyed model never runs its own forward."""
+
     def __getstate__(self) -> dict[str, Any]:
         return nn.Module.__getstate__(self) if self._released else super().__getstate__()
 

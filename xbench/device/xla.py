@@ -15,6 +15,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from xbench.config.batching import BatchCut
 from xbench.config.plan import Hardware
@@ -94,6 +96,9 @@ class XlaBackend(Backend):
     def parallelize(self, module: nn.Module, cut: BatchCut, unused: Collection[Tensor]) -> GradientSum:
         return GradientSum(module)
 
+    def seed(self, key: int) -> None:
+        self._xla.manual_seed(key >> 33)
+
     def send(self, *tensors: Tensor) -> Sequence[Tensor]:
         narrow = (tensor.int() if tensor.dtype == torch.int64 else tensor for tensor in tensors)  # a TPU emulates int64
         return [self._shards.send_rows(tensor) for tensor in narrow]
@@ -164,6 +169,8 @@ class XlaBackend(Backend):
 
     def _checkpoint(self, function: Callable, *args: Any, use_reentrant: bool | None = None, **kwargs: Any) -> Any:
         """timm calls torch's, which fails on XLA. torch_xla's also stops the compiler from merging the two passes."""
+        if not any(isinstance(value, Tensor) and value.device.type == "xla" for value in tree_leaves(args)):
+            return checkpoint(function, *args, use_reentrant=use_reentrant, **kwargs)  # a trial on the CPU
         return self._xla.utils.checkpoint.checkpoint(partial(function, **kwargs), *args, preserve_rng_state=False)
 
     def _join_hosts(self) -> World:

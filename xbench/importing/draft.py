@@ -29,8 +29,8 @@ def set_batch(draft: Draft, per_process: int, accumulation: int = 1, sync_bn: bo
     if sync_bn and draft.world_size > 1:
         draft.values |= {"model.bn_group": per_process * draft.world_size, "train.micro_batch": None}
         draft.notes.append(
-            f"--sync-bn became one BatchNorm group of {per_process * draft.world_size}. A group stays within a "
-            "process (a GPU, or a TPU host), so lower model.bn_group to run on more"
+            f"--sync-bn became one BatchNorm group of {per_process * draft.world_size}, which all devices share. "
+            "It passes through the model at once, so fewer devices need more memory each"
         )
 
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from timm.layers import BatchNormAct2d
+from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm
 
-from xbench.model.group_kernels import normalise_groups
-from xbench.model.masks import Samples
+from xbench.model.group_kernels import normalise_across, normalise_groups
+from xbench.model.samples import Samples
 
-_PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, BatchNormAct2d)
+_WITH_ACTIVATION = (BatchNormAct2d, SyncBatchNormAct)
+_PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, *_WITH_ACTIVATION)
 
 
 def can_group(module: nn.Module) -> bool:
@@ -34,47 +36,45 @@ class SpanningGroups:
         return (membership * by_group).sum(1).view(by_row.shape)
 
 
-class GroupedBatchNorm(nn.Module):
-    """Has the parameters and buffers of the layer that it replaces, under the same names.
+class GroupedBatchNorm:
+    """The `forward` of a BatchNorm layer.
 
-    The forward pass leaves the running statistics alone; `update_running_statistics` moves them once a step.
+    It leaves the running statistics alone; `update_running_statistics` moves them once a step.
     """
 
-    running_mean: Tensor
-    running_var: Tensor
-    num_batches_tracked: Tensor
-
-    def __init__(self, plain: nn.BatchNorm2d, samples: Samples, traced: bool) -> None:
-        super().__init__()
-        self.weight, self.bias = plain.weight, plain.bias
-        for name, buffer in plain.named_buffers(recurse=False):
-            self.register_buffer(name, buffer)
-        self.drop, self.act = getattr(plain, "drop", nn.Identity()), getattr(plain, "act", nn.Identity())
-        self.eps, self.momentum = plain.eps, plain.momentum or 0.0
-        self.samples, self.traced = samples, traced
+    def __init__(self, layer: Any, samples: Samples, traced: bool) -> None:
+        self.layer, self.samples, self.traced = layer, samples, traced
         self.statistics: Tensor | None = None  # of the last pass: (groups, means then variances)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            y = batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps)
+    def __call__(self, x: Tensor) -> Tensor:
+        layer, team = self.layer, self.samples.team
+        if not layer.training:
+            y = batch_norm(x, layer.running_mean, layer.running_var, layer.weight, layer.bias, False, 0.0, layer.eps)
+        elif not self.samples.in_pass:
+            y = batch_norm(x, None, None, layer.weight, layer.bias, True, 0.0, layer.eps)
+        elif team:
+            share = len(self.samples.keys) / self.samples.bn_group
+            y, measured = normalise_across(team, share, x, layer.weight, layer.bias, layer.eps)
+            self.statistics = measured.view(1, -1)
         elif self.traced:
             y = self._all_groups_at_once(x)
         else:
             y = self._group_by_group(x)
-        return self.act(self.drop(y))
+        return layer.act(layer.drop(y)) if type(layer) in _WITH_ACTIVATION else y
 
     def _group_by_group(self, x: Tensor) -> Tensor:
+        layer = self.layer
         y, measured = normalise_groups(
-            x, self.weight, self.bias, self.samples.bn_groups, self.eps, self.running_mean.dtype
+            x, layer.weight, layer.bias, self.samples.bn_groups, layer.eps, layer.running_mean.dtype
         )
         self.statistics = measured.flatten(1)
         return y
 
     def _all_groups_at_once(self, x: Tensor) -> Tensor:
         """A compiler fuses this, and can shard it, where slicing the batch would gather it."""
-        spanning = self.samples.spanning
+        layer, spanning = self.layer, self.samples.spanning
         parts = len(spanning.membership) if spanning else self.samples.bn_groups
-        grouped = x.to(self.running_mean.dtype).reshape(parts, -1, *x.shape[1:])
+        grouped = x.to(layer.running_mean.dtype).reshape(parts, -1, *x.shape[1:])
         axes = (1, *range(3, grouped.ndim))
 
         def group_mean(values: Tensor) -> Tensor:
@@ -86,22 +86,28 @@ class GroupedBatchNorm(nn.Module):
         var = group_mean(centred * centred)
         count = grouped.numel() // var.numel() * (spanning.size if spanning else 1)
         self.statistics = torch.cat([mean.flatten(1), var.flatten(1) * (count / max(1, count - 1))], 1).detach()
-        y = centred * (var + self.eps).rsqrt()
-        if self.weight is not None:
+        y = centred * (var + layer.eps).rsqrt()
+        if layer.weight is not None:
             shape = (-1, *[1] * (x.ndim - 2))
-            y = y * self.weight.view(shape) + self.bias.view(shape)
+            y = y * layer.weight.view(shape) + layer.bias.view(shape)
         return y.flatten(0, 1).to(x.dtype)
 
 
-def weighted_statistics(layers: Sequence[GroupedBatchNorm], sample_weights: Tensor) -> Tensor:
-    """This pass's share of the mean over all groups. Padding has weight 0, so it does not count."""
-    statistics = torch.cat([layer.statistics for layer in layers if layer.statistics is not None], 1).float()
-    for layer in layers:
-        layer.statistics = None
-    return (statistics * sample_weights.view(len(statistics), -1).sum(1, keepdim=True)).sum(0)
+def take_statistics(norms: Sequence[GroupedBatchNorm], sample_weights: Tensor) -> tuple[list[nn.Module], list[Tensor]]:
+    """The layers that are not frozen; and, if there are any, this pass's share of their mean over all groups.
+
+    Padding has weight 0, so it does not count.
+    """
+    measured = {n.layer: n.statistics for n in norms if n.statistics is not None and n.layer.track_running_stats}
+    for norm in norms:
+        norm.statistics = None
+    if not measured:
+        return [], []
+    statistics = torch.cat(list(measured.values()), 1).float()
+    return list(measured), [(statistics * sample_weights.view(len(statistics), -1).sum(1, keepdim=True)).sum(0)]
 
 
-def update_running_statistics(layers: Sequence[GroupedBatchNorm], statistics: Tensor) -> None:
+def update_running_statistics(layers: Sequence[Any], statistics: Tensor) -> None:
     running = [buffer for layer in layers for buffer in (layer.running_mean, layer.running_var)]
     measured = statistics.to(running[0].dtype).split([len(buffer) for buffer in running])
     torch._foreach_lerp_(running, measured, [layer.momentum for layer in layers for _ in range(2)])
@@ -109,11 +115,11 @@ def update_running_statistics(layers: Sequence[GroupedBatchNorm], statistics: Te
 
 
 def moved_statistics(
-    layers: Sequence[GroupedBatchNorm], statistics: Tensor, value_of: Callable[[Tensor], Tensor]
+    layers: Sequence[Any], statistics: Tensor, value_of: Callable[[Tensor], Tensor]
 ) -> dict[Tensor, Tensor]:
     """`update_running_statistics` as a function: the next value of each buffer, given its present one."""
     running = [(buffer, layer.momentum) for layer in layers for buffer in (layer.running_mean, layer.running_var)]
     moved = {layer.num_batches_tracked: value_of(layer.num_batches_tracked) + 1 for layer in layers}
     for (buffer, momentum), measured in zip(running, statistics.split([len(b) for b, _ in running]), strict=True):
-        moved[buffer] = value_of(buffer).lerp(measured.to(buffer.dtype), momentum)
+        moved[buffer] = value_of(buffer).lerp(measured.to(buffer.dtype), float(momentum))
     return moved

@@ -1,127 +1,168 @@
-"""Swapping a model's layout-dependent layers for keyed ones, and finding what that missed."""
+"""Making a model's draws and BatchNorm layers independent of the layout, and finding the draws that this misses."""
 
-import pickle
-import random
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, cast
 
-import numpy as np
 import torch
-from timm.layers import DropPath
+from timm.layers import DropBlock2d
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from xbench.model.batchnorm import GroupedBatchNorm, can_group
-from xbench.model.masks import KeyedDrop, KeyedFunctionalDropout, Samples
+from xbench.model.draws import FUNCTIONAL_DROPOUT, DrawingForward, KeyedDraws
+from xbench.model.generators import HOST_GENERATORS, host_random_state, watching_draws
+from xbench.model.masks import LAYER_DRAW, KeyedDrop, SamplewiseDropBlock, is_drop_layer
+from xbench.model.probing import OUTSIDE, LayerCalls, TrialForward, keeping_buffers, leaving_no_trace
 from xbench.model.python_state import PythonState
+from xbench.model.samples import Draw, Samples, Site
 
-PROBE_ROWS = 3  # divides few other dimensions, which tells samples from what only looks like them
+PROBE_ROWS = 3
+_FEWER_ROWS = 2  # whatever shrinks with the rows is an axis of samples
 
 
-@dataclass(frozen=True)
+@dataclass
 class KeyedModel:
     module: nn.Module
     samples: Samples
-    functional: AbstractContextManager  # enclose the forward pass in it
-    batch_norms: list[GroupedBatchNorm]
-    notes: list[str]  # each says what makes it depend on the layout
-    varies: str | None = None  # why two forward passes may differ, whatever their inputs
+    functional: AbstractContextManager  # enclose the task's forward in it, for the draws outside any layer
+    batch_norms: list[GroupedBatchNorm]  # none if no BatchNorm layer trains
+    unkeyed: dict[str, str] = field(default_factory=dict)  # each source of randomness that is left, and its layer
+    shares_host_draws: bool = False  # it draws as much from Python and NumPy for any number of samples
+    python_changes: str | None = None
+
+    def end_trial_pass(self) -> None:
+        self.samples.end()
+        for norm in self.batch_norms:
+            norm.statistics = None
+
+    @property
+    def varies(self) -> str | None:
+        """Why two forward passes may differ, whatever their inputs."""
+        draws = self.unkeyed or self.shares_host_draws
+        return "the model draws random numbers that xbench does not key" if draws else self.python_changes
 
 
 def key_model(
-    module: nn.Module, forward: Callable[[], Any], *, traced: bool = False, watch_python: bool = False
+    module: nn.Module, forward: TrialForward, *, traced: bool = False, watch_python: bool = False
 ) -> tuple[KeyedModel, Any]:
-    """Change `module`, which is on the CPU, in place. Its state dict stays as it was.
+    """Change `module`, which is on the CPU, in place. Returns also what `forward` gave for PROBE_ROWS samples.
 
-    `forward` runs it on PROBE_ROWS samples, and what that gave is returned too.
-    Every backend makes this one trial pass, so `watch_python` costs a model that counts its calls no further one.
+    Only the `forward` of some layers is replaced, so they keep their types, hooks and state.
     """
-    samples = Samples(counting=True)
-    _swap(module, samples, traced, {})
-    functional = KeyedFunctionalDropout(samples)
-    samples.begin(torch.zeros(PROBE_ROWS, 1, dtype=torch.int32), None)
+    samples, batch_norms = Samples(), list[GroupedBatchNorm]()
+    drop_sites = _replace_forwards(module, samples, traced, batch_norms)
     module.train()
     before = PythonState.of(module) if watch_python else None
-    output, draws = _probe(module, functional, forward)
-    samples.assign_columns()
+    with keeping_buffers(module), torch.enable_grad():
+        first = _Recording(module, samples, {})
+        output = first.run(forward, PROBE_ROWS)
+    trains_batch_norm = any(layer.statistics is not None for layer in batch_norms)
+    keyed = KeyedModel(module, samples, nullcontext(), batch_norms if trains_batch_norm else [], first.unkeyed)
+    keyed.python_changes = before.describe_change(PythonState.of(module)) if before else None
 
-    notes = []
-    if draws:
-        notes.append(
-            f"the model draws randomness that xbench cannot key ({', '.join(sorted(draws))}), "
-            "so its results will change with the layout and on resume"
-        )
-    if odd := sorted({type(m).__name__ for m in module.modules() if isinstance(m, _BatchNorm) and m.training}):
-        notes.append(f"{', '.join(odd)} cannot be grouped, so its statistics will change with the layout")
-    batch_norms = [m for m in module.modules() if isinstance(m, GroupedBatchNorm) and m.statistics is not None]
-    for layer in batch_norms:
-        layer.statistics = None
-    context = functional if functional.site.calls else nullcontext()
-    varies = "the model draws random numbers that xbench does not key" if draws else None
-    if before and not varies:
-        varies = before.describe_change(PythonState.of(module))
-    return KeyedModel(module, samples, context, batch_norms, notes, varies), output
+    if first.draws or HOST_GENERATORS in first.unkeyed:
+        with leaving_no_trace(module), torch.no_grad():
+            second = _Recording(module, samples, first.sites)
+            second.run(forward, _FEWER_ROWS)
+        _assign_columns(samples, first.draws, drop_sites)
+        _find_sample_axes(keyed, second.draws)
+        if HOST_GENERATORS in first.unkeyed and first.host_state == second.host_state:
+            del keyed.unkeyed[HOST_GENERATORS]
+            keyed.shares_host_draws = True
+        _serve_draws(keyed, [site for site in samples.sites if site not in drop_sites])
+    keyed.end_trial_pass()
+    return keyed, output
 
 
-def _swap(parent: nn.Module, samples: Samples, traced: bool, done: dict[nn.Module, nn.Module]) -> None:
-    # `named_children` would skip the second name of a shared layer.
-    for name, child in parent._modules.items():
-        if child is None:
+def _replace_forwards(
+    module: nn.Module, samples: Samples, traced: bool, batch_norms: list[GroupedBatchNorm]
+) -> list[Site]:
+    """Returns the sites of the dropout layers."""
+    sites = []
+    for name, layer in cast(Any, module.named_modules()):
+        if is_drop_layer(layer):
+            sites.append(Site(name))
+            layer.forward = KeyedDrop(layer, samples, sites[-1])
+        elif can_group(layer):
+            batch_norms.append(GroupedBatchNorm(layer, samples, traced))
+            layer.forward = batch_norms[-1]
+        elif type(layer) is DropBlock2d:
+            layer.forward = SamplewiseDropBlock(layer)  # type: ignore[method-assign]
+        if is_drop_layer(getattr(layer, "attn_drop", None)) and hasattr(layer, "fused_attn"):
+            layer.fused_attn = False  # so that the mask is that layer's
+    return sites
+
+
+class _Recording(LayerCalls):
+    """A pass that lists the draws in their order, each under the layer whose code makes it."""
+
+    def __init__(self, module: nn.Module, samples: Samples, sites: dict[str, Site]) -> None:
+        super().__init__(module)
+        self._samples, self.sites, self.draws = samples, sites, list[Draw]()
+
+    def run(self, forward: TrialForward, rows: int) -> Any:
+        self._samples.begin(torch.zeros(rows, 1, dtype=torch.int32), None)
+        self._samples.recording, self._mode = self.draws, KeyedDraws(self._samples, self._site(OUTSIDE))
+        with watching_draws(lambda: self.layer) as self._watch, self, self._mode:
+            output = forward(range(rows))
+            self.host_state = host_random_state()
+        self._samples.recording, self.unkeyed = None, self._watch.seen
+        self._samples.end()
+        return output
+
+    def on_call(self, called: str, arguments: tuple) -> None:
+        self._watch.look_at_the_host()
+        self._mode.site = self._site(called)
+
+    def on_return(self, output: Any) -> None:
+        self._watch.look_at_the_host()
+        self._mode.site = self._site(self.caller)
+
+    def _site(self, layer: str) -> Site:
+        return self.sites.setdefault(layer, Site(layer))
+
+
+def _assign_columns(samples: Samples, draws: list[Draw], drop_sites: list[Site]) -> None:
+    """Stored runs depend on this order: the dropout layers as the model lists them, then F.dropout, then the rest."""
+    for draw in draws:
+        draw.site.draws.append(draw)
+    samples.sites = list(dict.fromkeys(draw.site for draw in draws))
+    samples.draws = [
+        *(draw for site in drop_sites for draw in site.draws),
+        *(draw for draw in draws if draw.kind == FUNCTIONAL_DROPOUT),
+        *(draw for draw in draws if draw.kind not in (LAYER_DRAW, FUNCTIONAL_DROPOUT)),
+    ]
+    for column, draw in enumerate(samples.draws):
+        draw.column = column
+
+
+def _find_sample_axes(keyed: KeyedModel, with_fewer_rows: list[Draw]) -> None:
+    for site in keyed.samples.sites:
+        others = [draw for draw in with_fewer_rows if draw.site is site]
+        if [(d.kind, len(d.shape)) for d in site.draws] != [(d.kind, len(d.shape)) for d in others]:
+            leave_unkeyed(keyed, site.draws)  # such as one draw for each sample, in a loop
             continue
-        if child not in done:
-            _swap(child, samples, traced, done)
-            done[child] = _keyed(child, samples, traced)
-        setattr(parent, name, done[child])
-    if isinstance(getattr(parent, "attn_drop", None), KeyedDrop) and hasattr(parent, "fused_attn"):
-        setattr(parent, "fused_attn", False)  # noqa: B010  the fused kernel would draw its own mask
+        for draw, other in zip(site.draws, others, strict=True):
+            sizes = enumerate(zip(draw.shape, other.shape, strict=True))
+            draw.axis = next((axis for axis, (more, fewer) in sizes if more * _FEWER_ROWS == fewer * PROBE_ROWS), None)
+            if draw.axis is None and draw.shape != other.shape:
+                leave_unkeyed(keyed, [draw])
 
 
-def _keyed(layer: Any, samples: Samples, traced: bool) -> nn.Module:
-    if type(layer) is DropPath and layer.drop_prob > 0:
-        return KeyedDrop(samples, layer.drop_prob, 1, layer.scale_by_keep)
-    if type(layer) in (nn.Dropout, nn.Dropout2d) and layer.p > 0:
-        return KeyedDrop(samples, layer.p, 2 if type(layer) is nn.Dropout2d else None)
-    return GroupedBatchNorm(layer, samples, traced) if can_group(layer) else layer
+def leave_unkeyed(keyed: KeyedModel, draws: list[Draw]) -> None:
+    for draw in draws:
+        draw.is_keyed = False
+        keyed.unkeyed.setdefault(draw.kind, draw.site.layer)
 
 
-class _RandomOperations(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[str] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        name = func.overloadpacket.__name__
-        # The CPU's fused attention carries the tag, but is only chosen when there is no dropout.
-        if torch.Tag.nondeterministic_seeded in func.tags and "scaled_dot_product" not in name:
-            self.seen.add(name)
-        return func(*args, **(kwargs or {}))
-
-
-def _host_random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
-
-
-@contextmanager
-def watching_draws() -> Iterator[set[str]]:
-    """Afterwards, the yielded set names the sources of randomness that the code inside used."""
-    watch, before = _RandomOperations(), _host_random_state()
-    with torch.random.fork_rng(devices=[]), watch:
-        yield watch.seen
-    if _host_random_state() != before:
-        watch.seen.add("Python's or NumPy's generator")
-
-
-def _probe(module: nn.Module, functional: AbstractContextManager, forward: Callable[[], Any]) -> tuple[Any, set[str]]:
-    """One training forward pass, leaving no trace: its output, and the random operations in it."""
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    with torch.enable_grad(), functional, watching_draws() as draws:
-        output = forward()
-    for buffer, saved in buffers:
-        buffer.copy_(saved)
-    return output, draws
+def _serve_draws(keyed: KeyedModel, sites: list[Site]) -> None:
+    for site in sites:
+        draws = KeyedDraws(keyed.samples, site)
+        if site.layer == OUTSIDE:
+            keyed.functional = draws
+        else:
+            layer: Any = keyed.module.get_submodule(site.layer)
+            layer.forward = DrawingForward(layer.forward, draws)
 
 
 def trainable_leaves(results: list[Tensor]) -> set[Tensor]:

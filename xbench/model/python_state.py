@@ -9,7 +9,8 @@ import xxhash
 from torch import Tensor, nn
 
 from xbench.fingerprint.source import names_in
-from xbench.model.masks import DropSite, Samples
+from xbench.model.batchnorm import GroupedBatchNorm
+from xbench.model.samples import Samples, Site
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 # Their code keeps nothing that steers a model but random generators, which are watched apart.
@@ -60,7 +61,7 @@ class PythonState:
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    if isinstance(value, Samples | DropSite):  # the step sets these from its inputs
+    if isinstance(value, Samples | Site | GroupedBatchNorm):  # the step sets these from its inputs
         return ()
     if isinstance(value, Tensor):
         return id(value), value._version, value.tolist() if value.is_cpu and value.numel() < 1000 else None

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from xbench import keyed
 from xbench.device import Backend
 from xbench.device.tracing import NotReplayable, Tensors
+from xbench.model.generators import seeded
 from xbench.tasks import BuiltInTask, Task
 from xbench.tasks.built_in import first_head
 from xbench.train.feed import Feed, in_float32
@@ -23,10 +25,15 @@ class Forward:
         self._compute: Callable[[Tensors], Tensor] = self._one_tensor
         self._forms: list[tuple[torch.Size, torch.dtype]] = []  # of the output's tensors, without the samples' axis
         self._nesting: Any = None
+        self._calls = 0
 
     def __call__(self, arrays: Tensors, rows: int) -> Any:
         """The output for the first `rows` samples; the rest are padding."""
-        joined = self._backend.fetch_samples(self._compute(arrays))[:rows]
+        self._calls += 1
+        key = keyed.key(self._backend.config.seed, f"evaluation on rank {self._backend.world.rank}", self._calls)
+        with seeded(key):  # for a model that draws even now
+            self._backend.seed(key)
+            joined = self._backend.fetch_samples(self._compute(arrays))[:rows]
         if len(self._forms) == 1:
             return in_float32(tree_unflatten([joined], self._nesting))
         pieces = zip(joined.split([shape.numel() for shape, _ in self._forms], 1), self._forms, strict=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from xbench.device import Backend
 from xbench.device.tracing import Tensors
 from xbench.errors import UserError
-from xbench.model.batchnorm import SpanningGroups, weighted_statistics
+from xbench.model.batchnorm import SpanningGroups, take_statistics
 from xbench.model.trained import Trained
 from xbench.tasks import Task
 from xbench.tasks.losses import distillation_loss
@@ -50,6 +50,8 @@ class Objective(nn.Module):
         keyed, plan = prepared.model, prepared.plan
         self.model, self.functional = keyed.module, keyed.functional
         self.samples, self.batch_norms, self.bn_group = keyed.samples, keyed.batch_norms, plan.bn_group
+        self.team = backend.team(plan.cut)
+        self.measured_norms: Sequence[nn.Module] = ()  # the BatchNorm layers whose statistics are among the totals
         self.distill, self.teacher = plan.config.distill, teacher
         self.feed, self.precision = prepared.feed.on(backend), backend.precision
         self.may_branch = prepared.may_branch
@@ -57,11 +59,12 @@ class Objective(nn.Module):
 
     def begin(self, inputs: Inputs, groups: SpanningGroups | None = None) -> None:
         """Tell the keyed layers of the next pass."""
-        self.samples.begin(inputs.keys, self.bn_group, groups)
+        self.samples.begin(inputs.keys, self.bn_group, groups, self.team)
 
     def totals(self, loss: Tensor, inputs: Inputs) -> Tensor:
         """After a pass: its share of the step's loss, then of the BatchNorm statistics."""
-        statistics = [weighted_statistics(self.batch_norms, inputs.weights)] if self.batch_norms else []
+        self.samples.end()
+        self.measured_norms, statistics = take_statistics(self.batch_norms, inputs.weights)
         return torch.cat([loss.detach()[None], *statistics])
 
     def forward(self, inputs: Inputs) -> Tensor:

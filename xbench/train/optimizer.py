@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import random
 from typing import Any
 
 import timm.optim
@@ -15,25 +16,34 @@ from xbench.errors import UserError, did_you_mean
 
 # How a step is computed, not what it computes: these follow the backend of the leg that loads.
 EXECUTION_OPTIONS = ("params", "fused", "foreach", "capturable", "differentiable")
+_LOOKAHEAD = "lookahead_"
 
 
 def build_optimizer(config: Config, model: nn.Module, *, fused: bool = False) -> Optimizer:
+    # torch 2.9's fused SGD on the CPU leaves bf16 weights unchanged, and garbles their momentum.
+    narrow = any(parameter.dtype != torch.float32 for parameter in model.parameters())
+    fused &= not (narrow and optimizer_class(config.optim.name) is torch.optim.SGD)
+    fused &= not config.optim.name.lower().startswith(_LOOKAHEAD)  # it would hide the fused step from the loss scaler
+    return optimizer_for(config, model, layer_decay=config.optim.layer_decay, fused=fused)
+
+
+def optimizer_for(
+    config: Config, weights: nn.Module | list[nn.Parameter], *, layer_decay: float | None, fused: bool = False
+) -> Optimizer:
     settings, scaled = config.optim, scale(config)
     kind = optimizer_class(settings.name)
     options = {"betas": scaled.betas, "eps": scaled.eps}
     options = {name: value for name, value in options.items() if value is not None}
-    if kind is torch.optim.SGD and any(parameter.dtype != torch.float32 for parameter in model.parameters()):
-        fused = False  # torch 2.9's CPU kernel leaves bf16 weights unchanged, and garbles their momentum
     if fused and kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) and not settings.args.get("foreach"):
         options["fused"] = kind is not torch.optim.SGD or not settings.args.get("dampening")
     try:
         optimizer = timm.optim.create_optimizer_v2(
-            model,
+            weights,
             settings.name,
             lr=scaled.peak_lr,
             weight_decay=settings.weight_decay,
             momentum=settings.momentum,
-            layer_decay=settings.layer_decay,
+            layer_decay=layer_decay,
             **{**options, **settings.args},
         )
     except (TypeError, ValueError, ImportError, AssertionError) as error:
@@ -43,20 +53,35 @@ def build_optimizer(config: Config, model: nn.Module, *, fused: bool = False) ->
             group["weight_decay"] = settings.weight_decay
         if kind is torch.optim.SGD and group["momentum"] and not group["dampening"]:
             # The same first step, but fused SGD would leave this uninitialised if fp16 skipped that step.
-            optimizer.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in group["params"]})
+            _inner(optimizer).state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in group["params"]})
     return optimizer
 
 
+def _inner(optimizer: Optimizer) -> Optimizer:
+    """Lookahead keeps all state, its own too, in the optimiser that it wraps."""
+    return optimizer._base_optimizer if isinstance(optimizer, timm.optim.Lookahead) else optimizer
+
+
 def optimizer_class(name: str) -> Any:
-    known = timm.optim.list_optimizers()
-    if name.lower() not in known:
-        close = difflib.get_close_matches(name.lower(), map(str, known), 2)
+    """For `lookahead_adam` and the like, that of the optimiser inside."""
+    known, inner = timm.optim.list_optimizers(), name.lower().removeprefix(_LOOKAHEAD)
+    if inner not in known:
+        close = difflib.get_close_matches(inner, map(str, known), 2)
         hint = did_you_mean(close, "timm.optim.list_optimizers() lists them")
         raise UserError(f"optim.name: timm has no optimiser {name!r}; {hint}")
-    info = timm.optim.get_optimizer_info(name.lower())
+    info = timm.optim.get_optimizer_info(inner)
     if info.second_order:
         raise UserError(f"optim.name={name} needs second derivatives, which xbench does not compute")
     return info.opt_class if inspect.isclass(info.opt_class) else None
+
+
+def seed_own_generators(optimizer: Optimizer, key: int) -> None:
+    """Kron, for one, keeps a generator. Seeded for each step, it is no state that a checkpoint would need."""
+    for value in vars(_inner(optimizer)).values():
+        if isinstance(value, random.Random):
+            value.seed(key)
+        elif isinstance(value, torch.Generator):
+            value.manual_seed(key)
 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
@@ -79,7 +104,7 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> tuple[dict[str, T
             return [encode(item, f"{path}/{index}") for index, item in enumerate(value)]
         return {"dtype": str(value).removeprefix("torch.")} if isinstance(value, torch.dtype) else value
 
-    state = {names.get(key, key): value for key, value in optimizer.state.items()}
+    state = {names.get(key, key): value for key, value in _inner(optimizer).state.items()}
     groups = {
         names[group["params"][0]]: {key: value for key, value in group.items() if key not in EXECUTION_OPTIONS}
         for group in optimizer.param_groups
@@ -104,7 +129,7 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, tensors: dict[s
     state = {index.get(name, name): value for name, value in decode(tree["state"]).items()}
     optimizer.load_state_dict({"state": state, "param_groups": groups})
     for parameter in names:
-        slots = optimizer.state.get(parameter, {}) if not parameter.is_contiguous() else {}
+        slots = _inner(optimizer).state.get(parameter, {}) if not parameter.is_contiguous() else {}
         for key, value in slots.items():  # a fused kernel needs the state in a channels-last parameter's layout
             if isinstance(value, Tensor) and value.shape == parameter.shape:
                 slots[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from xbench.config.batching import bn_group, cut_batch
 from xbench.config.plan import Hardware, Plan
 from xbench.config.schema import ResolvedConfig
@@ -12,13 +14,21 @@ from xbench.data.arrays import Declaration
 from xbench.data.sources.items import ItemSource
 from xbench.errors import UserError
 from xbench.metrics import EMA_PREFIX, LOSS, Metric
+from xbench.model.batchnorm import can_group
 from xbench.model.build import Built
 from xbench.model.keying import KeyedModel
 from xbench.tasks import Task
 from xbench.train.cautions import cautions
 from xbench.train.feed import Feed
+from xbench.train.layout_trial import optimizer_notes, refuse_in_exact_mode, try_model
 from xbench.train.parts import Parts, name_of
+from xbench.train.task_checks import KEEPS_STATE
 from xbench.train.trial import first_samples, try_built_in_task, try_own_task
+
+_THAWED = (
+    "some BatchNorm layers were in eval mode, but the model's train() has put them back, so their statistics move. "
+    "To freeze them, call their eval() in an override of train()"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class Prepared:
     may_branch: bool  # the task reads values, so a pass may leave out some parameters
     metrics: list[Metric]
     best_by: Metric
+    moving_buffers: list[str]  # that the model's forward pass changes
 
 
 def prepare(
@@ -40,6 +51,7 @@ def prepare(
 ) -> Prepared:
     """A dry run may lack the data, and then has none of a script's parts."""
     declaration, samples, sample_notes = first_samples(config, parts, train)
+    thawed = _batch_norms_in_eval_mode(built.module)
     if parts.task is None:
         tried = try_built_in_task(config, hardware, built.module, parts, train, samples)
     else:
@@ -52,17 +64,23 @@ def prepare(
     if group == 1:
         raise UserError("BatchNorm needs groups of 2 or more samples; raise train.global_batch or model.bn_group")
     best_by = _best_by(config, metrics)
+    cut = cut_batch(config, hardware.processes, hardware.devices, static=hardware.static_shapes, group=group or 1)
+    findings = try_model(config, hardware, model, tried.forward)
+    layout_notes = [*findings.notes, *tried.layout_notes]
+    refuse_in_exact_mode(config, [note for note in layout_notes if note != KEEPS_STATE])
+    if any(layer.training for layer in thawed):
+        tried.notes.append(_THAWED)
     plan = Plan(
         config,
         hardware,
-        cut_batch(config, hardware.processes, hardware.devices, static=hardware.static_shapes, group=group or 1),
+        cut,
         parameters=sum(parameter.numel() for parameter in model.module.parameters()),
         bn_group=group,
         train_images=len(train) if train else None,
         classes=len(train.classes) if train else None,
         notes=(*built.notes, *sample_notes, *tried.notes, *cautions(config, hardware, train)),
         own_parts={part: name_of(built.module if part == "model" else getattr(parts, part)) for part in parts.given},
-        layout_notes=(*model.notes, *tried.layout_notes),
+        layout_notes=(*layout_notes, *optimizer_notes(config)),
         best_by=best_by.name,
         crops_for_evaluation=not isinstance(train, ItemSource),
     )
@@ -79,7 +97,13 @@ def prepare(
         tried.may_branch,
         metrics,
         best_by,
+        findings.moving_buffers,
     )
+
+
+def _batch_norms_in_eval_mode(module: nn.Module) -> list[nn.Module]:
+    """Of a model that is itself in training mode, so that someone has set them apart."""
+    return [layer for layer in module.modules() if module.training and can_group(layer) and not layer.training]
 
 
 def with_loss(metrics: Sequence[Metric]) -> list[Metric]:

@@ -70,7 +70,7 @@ class StepFunction:
             factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)  # as torch's `clip_grad_norm_`
             gradients = dict(zip(gradients, TensorList(gradients.values()) * factor, strict=True))
         new = self._rule.update(state, gradients, scalars.groups)
-        if layers := self._objective.batch_norms:
+        if layers := self._objective.measured_norms:
             names = {tensor: name for name, tensor in self._model.items()}
             moved = moved_statistics(layers, statistics, lambda buffer: state[names[buffer]])
             new |= {names[buffer]: value for buffer, value in moved.items()}

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
@@ -25,6 +27,7 @@ from xbench.train.replay import PythonChanged, ReplayedStep
 from xbench.train.rules import written_rule
 from xbench.train.skipping import SkippingUpdate
 from xbench.train.state import EMA, MODEL
+from xbench.train.step_generators import StepGenerators
 from xbench.train.traced_rule import TracedRule
 
 
@@ -45,6 +48,9 @@ class Stepper:
         self.optimizer = build_optimizer(config, self.model, fused=backend.fused_optimizers)
         self.scaler = backend.precision.loss_scaler()
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._generators = StepGenerators(config.seed, backend, shared=model.shares_host_draws)
+        has_replicas = backend.world.size > 1 and not backend.hardware.static_shapes
+        self._moving_buffers = prepared.moving_buffers if has_replicas else []
         self._replayed: ReplayedStep | None = None
         self._skipping: SkippingUpdate | None = None
         if backend.tracer and not plan.why_not_replayed:
@@ -88,10 +94,11 @@ class Stepper:
             self._skipping(norm.isfinite())
             self.scaler.update()
         else:
-            self.backend.step_optimizer(self.optimizer, self.scaler)
+            with self._generators.for_update(batch.step, self.optimizer):
+                self.backend.step_optimizer(self.optimizer, self.scaler)
         self.sum.clear(self.parameters)
-        if self.keyed.batch_norms:
-            update_running_statistics(self.keyed.batch_norms, statistics)
+        if norms := self.objective.measured_norms:
+            update_running_statistics(norms, statistics)
         if self.ema:
             self.ema.update(batch.step + 1)
         result = torch.stack([loss, norm.float()])
@@ -100,7 +107,10 @@ class Stepper:
 
     def gradients(self, batch: Batch) -> Tensor:
         """Leave the global batch's gradient in `.grad`; return its loss, then its BatchNorm statistics."""
-        totals = self.sum.whole_step(lambda: self._run_passes(batch))
+        before = {name: self.model.get_buffer(name).clone() for name in self._moving_buffers}
+        totals = self.sum.whole_step(lambda: self._run_passes(batch, before))
+        for name in self._moving_buffers:  # those of rank 0 are the ones that a checkpoint holds
+            dist.broadcast(self.model.get_buffer(name).detach(), 0)
         if self.config.device.exact and (late := [n for n, p in self._unused.items() if p.grad is not None]):
             raise RunError(
                 f"{late[0]} has a gradient, but had none in the trial before the first step, so exact mode does not "
@@ -108,10 +118,18 @@ class Stepper:
             )
         return totals
 
-    def _run_passes(self, batch: Batch) -> None:
-        for inputs, last in self.passes(batch):
+    def _run_passes(self, batch: Batch, buffers: Tensors) -> None:
+        """It starts from those `buffers`, since the sum may have rehearsed the passes."""
+        for name, value in buffers.items():
+            self.model.get_buffer(name).detach().copy_(value)
+        own_passes = self.plan.cut.passes[self.backend.world.rank]
+        for slots, (inputs, last) in zip(own_passes, self.passes(batch), strict=True):
             self.objective.begin(inputs)
-            with self.sum.one_pass(last), self.backend.precision.arithmetic():
+            with (
+                self._generators.for_pass(batch.step, slots),
+                self.sum.one_pass(last),
+                self.backend.precision.arithmetic(),
+            ):
                 loss = self.sum.module(inputs)
                 self.sum.backward(self.scaler.scale(loss))
             self.sum.add(self.objective.totals(loss, inputs))
@@ -126,10 +144,9 @@ class Stepper:
         keys = self.keyed.samples.draw(self.config.seed, batch.step, slots)
         # Padding repeats a real sample: on zeros a loss may be NaN, which a weight of 0 would not remove.
         whole = [(array, array[0]) for array in (*batch.arrays.values(), keys)] + [(weights, torch.zeros(()))]
-        for number, part in enumerate(passes, 1):
-            rows = slice(part.start - slots.start, part.stop - slots.start)
+        for number, (start, stop) in enumerate(pairwise(accumulate(map(len, passes), initial=0)), 1):
             *arrays, sent_keys, sent_weights = self.backend.send(
-                *(padded(tensor[rows], cut.padded_rows, filler) for tensor, filler in whole)
+                *(padded(tensor[start:stop], cut.padded_rows, filler) for tensor, filler in whole)
             )
             yield Inputs(dict(zip(batch.arrays, arrays, strict=True)), sent_weights, sent_keys), number == len(passes)
 

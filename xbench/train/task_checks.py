@@ -13,11 +13,15 @@ from xbench import keyed
 from xbench.device.tracing import Tensors
 from xbench.errors import UserError, reason_of
 from xbench.metrics import LOSS, Metric
-from xbench.model.keying import PROBE_ROWS, trainable_leaves, watching_draws
+from xbench.model.generators import watching_draws
+from xbench.model.keying import PROBE_ROWS, trainable_leaves
 from xbench.model.python_state import PythonState
 from xbench.tasks import BuiltInTask, Task
 from xbench.train.feed import in_float32
+from xbench.train.layout_trial import ON_ONE_LAYOUT
 from xbench.train.scores import Scores, joined, score_batch
+
+KEEPS_STATE = "the loss keeps state between calls; if that steers it, the results will change with the layout"
 
 
 def try_forward(task: Task, module: nn.Module, batch: Tensors, inputs: str) -> Any:
@@ -99,13 +103,10 @@ def unused_parameters(module: nn.Module, results: list[Tensor], *, may_branch: b
 def loss_layout_notes(task: Task, output: Any, batch: Tensors) -> Iterator[str]:
     """What in a script's loss would make the run depend on the layout."""
     output, before = tree_map_only(Tensor, _made_distinct, output), PythonState({"task": task})
-    with watching_draws() as draws:
+    with watching_draws() as watch:
         together = checked_losses(task, *_rows(output, batch, range(PROBE_ROWS)))
-    if draws:
-        yield (
-            f"the loss draws randomness that xbench cannot key ({', '.join(sorted(draws))}), "
-            "so its results will change with the layout and on resume"
-        )
+    if watch.seen:
+        yield f"the loss draws randomness that xbench cannot key ({', '.join(sorted(watch.seen))}). {ON_ONE_LAYOUT}"
         return
     apart = torch.stack([checked_losses(task, *_rows(output, batch, [row, row]))[0] for row in range(PROBE_ROWS)])
     if not torch.allclose(together, apart, rtol=1e-4, atol=1e-6, equal_nan=True):
@@ -114,7 +115,7 @@ def loss_layout_notes(task: Task, output: Any, batch: Tensors) -> Iterator[str]:
             'change with the layout. Does a part of it lack reduction="none"?'
         )
     elif before.first_change(PythonState({"task": task})):
-        yield "the loss keeps state between calls; if that steers it, the results will change with the layout"
+        yield KEEPS_STATE
 
 
 def score_notes(task: Task, output: Any, batch: Tensors) -> Iterator[str]:

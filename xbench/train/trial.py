@@ -1,11 +1,13 @@
 """Trying the model and the task on a few samples, on the CPU, so that a mistake shows before the first step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from xbench import keyed
 from xbench.config.plan import Hardware
 from xbench.config.schema import ResolvedConfig
 from xbench.data import EvalLoader, Source
@@ -16,14 +18,18 @@ from xbench.data.workloads import TrainWorkload, mixed_batch
 from xbench.device.tracing import Tensors
 from xbench.errors import UserError
 from xbench.metrics import Metric
+from xbench.model.generators import watching_draws
 from xbench.model.keying import PROBE_ROWS, KeyedModel, key_model
 from xbench.model.modes import eval_mode
+from xbench.model.probing import TrialForward, leaving_no_trace
 from xbench.tasks import BUILT_IN_TASKS, Task
 from xbench.tasks.placing import HOST, task_on
 from xbench.train import task_checks
 from xbench.train.feed import Feed, blank_arrays
 from xbench.train.parts import Parts
 from xbench.words import counted
+
+_UNLIKE_IMAGES = 4
 
 
 @dataclass
@@ -36,6 +42,7 @@ class Tried:
     outputs: int | None
     unused: list[str]
     metrics: list[Metric]
+    forward: TrialForward  # on samples that differ from each other
     notes: list[str] = field(default_factory=list)
     layout_notes: list[str] = field(default_factory=list)
     may_branch: bool = False
@@ -61,30 +68,41 @@ def first_samples(config: ResolvedConfig, parts: Parts, train: Source | None) ->
     return declaration, _probe_rows(batch.arrays), notes
 
 
-def _probe_rows(arrays: Tensors) -> Tensors:
-    return {name: array[torch.arange(PROBE_ROWS) % len(array)] for name, array in arrays.items()}
+def _probe_rows(arrays: Tensors, rows: Sequence[int] = range(PROBE_ROWS)) -> Tensors:
+    return {name: array[[row % len(array) for row in rows]] for name, array in arrays.items()}
+
+
+def _forward(config: ResolvedConfig, module: nn.Module, task: Task, batch: Tensors) -> TrialForward:
+    inputs = f"images of data.image_size={config.data.image_size}"
+    return lambda rows: task_checks.try_forward(task, module, _probe_rows(batch, rows), inputs)
 
 
 def _key(
-    config: ResolvedConfig, hardware: Hardware, module: nn.Module, task: Task, batch: Tensors
+    config: ResolvedConfig, hardware: Hardware, module: nn.Module, forward: TrialForward
 ) -> tuple[KeyedModel, Any]:
-    inputs = f"images of data.image_size={config.data.image_size}"
-    return key_model(
-        module,
-        lambda: task_checks.try_forward(task, module, batch, inputs),
-        traced=hardware.static_shapes or config.device.compile,
-        watch_python=hardware.static_shapes,
-    )
+    traced = hardware.static_shapes or config.device.compile
+    return key_model(module, forward, traced=traced, watch_python=hardware.static_shapes)
 
 
-def _try_evaluation(config: ResolvedConfig, module: nn.Module, task: Task, batch: Tensors) -> Any:
-    with torch.no_grad(), eval_mode(module):
-        return task_checks.try_forward(task, module, batch, f"images of data.eval_size={config.data.eval_size}")
+def _unlike_images(like: Tensor) -> Tensor:
+    """Noise, of another brightness and contrast in each image and channel."""
+    shape, rows = (-1, *like.shape[1:]), range(_UNLIKE_IMAGES)
+    noise = keyed.uniform(0, "trial", 0, rows, like[0].numel()).reshape(len(rows), like.shape[1], -1)
+    contrast, brightness = (keyed.uniform(0, "trial", draw, rows, like.shape[1])[..., None] for draw in (1, 2))
+    return torch.from_numpy((noise * (1 + 2 * contrast) + 2 * brightness - 2).reshape(shape)).to(like)
+
+
+def _try_evaluation(config: ResolvedConfig, module: nn.Module, task: Task, batch: Tensors) -> tuple[Any, list[str]]:
+    """The output, and notes for the plan."""
+    with torch.no_grad(), leaving_no_trace(module), eval_mode(module), watching_draws() as watch:
+        output = task_checks.try_forward(task, module, batch, f"images of data.eval_size={config.data.eval_size}")
+    note = f"the model draws randomness in evaluation ({', '.join(watch.seen)}), so its scores change with the layout"
+    return output, [note] if watch.seen else []
 
 
 def try_blank_evaluation(config: ResolvedConfig, module: nn.Module) -> Any:
     size = config.data.eval_size
-    return _try_evaluation(config, module, Task(), {"image": torch.zeros(1, 3, size, size)})
+    return _try_evaluation(config, module, Task(), {"image": torch.zeros(1, 3, size, size)})[0]
 
 
 def try_built_in_task(
@@ -93,16 +111,18 @@ def try_built_in_task(
     distilling = config.distill.kind != "none"
     if distilling and hasattr(module, "set_distilled_training"):
         module.set_distilled_training(True)  # type: ignore[operator]
-    model, output = _key(config, hardware, module, Task(), Feed(config, None, None)(samples))
+    images = Feed(config, None, None)(samples)["image"]
+    model, output = _key(config, hardware, module, _forward(config, module, Task(), {"image": images}))
     heads = task_checks.logit_heads(output, distilling=distilling)
-    if config.data.eval_size != config.data.image_size:
-        try_blank_evaluation(config, module)
+    size = config.data.eval_size
+    _, notes = _try_evaluation(config, module, Task(), {"image": torch.zeros(2, 3, size, size)})
     outputs = heads[0].shape[1]
     if train:
         check_outputs(config, outputs, len(train.classes))
     task = BUILT_IN_TASKS[config.train.task](config.train, outputs, train.targets if train else None, parts.loss)
     task = task_on(task, HOST)
-    tried = Tried(model, task, Feed(config, None, outputs), outputs, [], list(task.metrics))
+    forward = _forward(config, module, Task(), {"image": _unlike_images(images)})
+    tried = Tried(model, task, Feed(config, None, outputs), outputs, [], list(task.metrics), forward, notes)
     logits, *for_the_teacher = heads
     trained = logits
     if parts.loss is not None:
@@ -130,8 +150,9 @@ def try_own_task(
         )
     task, feed = task_on(task, HOST), feed_for_own_task(config, train)
     batch = feed(samples)
+    forward = _forward(config, module, task, feed(samples))
     with task_checks.ValueReads() as reads:
-        model, output = _key(config, hardware, module, task, batch)
+        model, output = _key(config, hardware, module, forward)
         task_checks.check_rows(output, PROBE_ROWS)
         losses = task_checks.checked_losses(task, output, batch)
     unused = task_checks.unused_parameters(module, [losses], may_branch=reads.seen)
@@ -139,11 +160,11 @@ def try_own_task(
 
     with EvalLoader(config, val, range(min(len(val), PROBE_ROWS)), PROBE_ROWS, workers=0) as loader:
         batch = feed(_probe_rows(next(iter(loader)).arrays))
-    output = _try_evaluation(config, module, task, batch)
+    output, evaluation_notes = _try_evaluation(config, module, task, batch)
     task_checks.check_rows(output, PROBE_ROWS)
     metrics, notes = task_checks.own_metrics(task, output, batch)
-    notes += task_checks.score_notes(task, output, batch)
-    return Tried(model, task, feed, None, unused, metrics, notes, layout_notes, may_branch=reads.seen)
+    notes += [*evaluation_notes, *task_checks.score_notes(task, output, batch)]
+    return Tried(model, task, feed, None, unused, metrics, forward, notes, layout_notes, may_branch=reads.seen)
 
 
 def feed_for_own_task(config: ResolvedConfig, source: Source) -> Feed:

@@ -1,0 +1,194 @@
+"""Trying a keyed model on a small batch, whole and in two passes, to find a layer that depends on the cut."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from xbench.model.generators import seeded
+from xbench.model.keying import PROBE_ROWS, KeyedModel
+from xbench.model.probing import (
+    OUTSIDE,
+    LayerCalls,
+    TrialForward,
+    buffer_values,
+    describe_layer,
+    keeping_buffers,
+    leaving_no_trace,
+)
+
+_WHOLE = range(4)
+_HALVES = range(2), range(2, 4)
+_BN_GROUP = 2
+_TOLERANCE = 1e-4
+_JITTER = 2.0**-22  # two units in the last place of a float32
+_MARGIN = 20  # a gap counts if it is this much wider than what the jitter makes
+
+
+@dataclass(frozen=True)
+class CutTrial:
+    layer: str | None  # the first whose result depends on the cut
+    cause: str | None  # of any such dependence, as a clause that names the layer
+    moving_buffers: list[str]
+    repeats: bool  # given the same seed, weights and stored buffers
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A tensor that a layer's code has made, as little of it as tells it from another."""
+
+    layer: str
+    shape: tuple[int, ...]
+    energies: list[Tensor]  # for each axis, the sums of squares over the others
+    whole: Tensor | None = None  # only of the model's output
+
+
+class _Pass(LayerCalls):
+    def __init__(self, keyed: KeyedModel, forward: TrialForward, rows: Sequence[int], *, jitter: bool = False) -> None:
+        super().__init__(keyed.module)
+        self.values, self._jitter = list[_Value](), jitter
+        keyed.samples.begin(keyed.samples.draw(0, 0, rows), _BN_GROUP)
+        with torch.no_grad(), seeded(0), self, keyed.functional:
+            output = forward(rows)
+        keyed.end_trial_pass()
+        self._keep(output, whole=True)
+        self.buffers = buffer_values(keyed.module)
+
+    def on_call(self, called: str, arguments: tuple) -> None:
+        self._keep(arguments)
+
+    def on_return(self, output: Any) -> Tensor | None:
+        self._keep(output)
+        if not (self._jitter and isinstance(output, Tensor) and output.is_floating_point()):
+            return None
+        signs = (output * 2**20).frac().abs().round() * 2 - 1  # as good as random, and it draws nothing
+        return output * (1 + signs.nan_to_num() * _JITTER)
+
+    def _keep(self, values: Any, *, whole: bool = False) -> None:
+        for value in tree_leaves(values):
+            if isinstance(value, Tensor) and value.layout == torch.strided and value.numel():
+                real = torch.atleast_1d(value.abs() if value.is_complex() else value.float()).nan_to_num(0, 0, 0)
+                self.values.append(_Value(self.layer, tuple(real.shape), _energies(real), real if whole else None))
+
+
+def _energies(value: Tensor) -> list[Tensor]:
+    """An axis of odd length holds no samples, so it gets only the total."""
+    rest, energies = value.square(), []
+    for length in value.shape:
+        by_index = rest.reshape(length, -1)
+        energies.append(by_index.sum(1) if length % 2 == 0 else by_index.sum()[None])
+        rest = by_index.sum(0)
+    return energies
+
+
+def _distance(ours: Tensor, theirs: Tensor) -> float:
+    scale = torch.maximum(ours.abs().max(), theirs.abs().max())
+    return ((ours - theirs).abs().max() / scale).nan_to_num().item()
+
+
+def _gap(whole: _Value, parts: Sequence[_Value]) -> float:
+    """How far the passes' values, put together, are from that of the whole batch."""
+    if all(part.shape == whole.shape for part in parts):  # every sample shares it
+        pairs = [pair for part in parts for pair in zip(whole.energies, part.energies, strict=True)]
+        pairs += [(whole.whole, part.whole) for part in parts if whole.whole is not None and part.whole is not None]
+        return max(_distance(*pair) for pair in pairs)
+    for axis, length in enumerate(whole.shape):
+        others = whole.shape[:axis], whole.shape[axis + 1 :]
+        if not all(part.shape == (*others[0], length / len(parts), *others[1]) for part in parts):
+            continue
+        if whole.whole is not None:
+            return _distance(whole.whole, torch.cat([part.whole for part in parts if part.whole is not None], axis))
+        joined = torch.cat([part.energies[axis] for part in parts])
+        if len(joined) == len(whole.energies[axis]):  # sorted, since the axis may interleave the samples
+            return _distance(whole.energies[axis].sort().values, joined.sort().values)
+    return 0.0  # nothing to compare; if it matters, a later value shows it
+
+
+def _gaps(whole: _Pass, parts: Sequence[_Pass]) -> list[tuple[str, float]]:
+    """For each value, in the order in which they are made. Only the outputs if the passes call other layers."""
+    passes = [whole, *parts]
+    same_calls = len({tuple(value.layer for value in each.values) for each in passes}) == 1
+    lists = [[value for value in each.values if same_calls or value.whole is not None] for each in passes]
+    return [(first.layer, _gap(first, others)) for first, *others in zip(*lists, strict=False)]
+
+
+class _Cuts:
+    def __init__(self, keyed: KeyedModel, forward: TrialForward) -> None:
+        self._keyed, self._forward = keyed, forward
+        with leaving_no_trace(keyed.module):
+            self.whole = _Pass(keyed, forward, _WHOLE)
+        with leaving_no_trace(keyed.module):
+            self.halves = [_Pass(keyed, forward, rows) for rows in _HALVES]
+
+    def first_differing_layer(self) -> str | None:
+        gaps = _gaps(self.whole, self.halves)
+        if all(gap <= _TOLERANCE for _, gap in gaps):
+            return None
+        # Some networks blow rounding up, above all with BatchNorm over two samples. This shows by how much.
+        with leaving_no_trace(self._keyed.module):
+            jittered = _Pass(self._keyed, self._forward, _WHOLE, jitter=True)
+        floors = [gap for _, gap in _gaps(self.whole, [jittered])][-len(gaps) :]
+        floors = floors if self.repeats() and len(floors) == len(gaps) else [0.0] * len(gaps)
+        limits = (max(_TOLERANCE, _MARGIN * floor) for floor in floors)
+        return next((layer for (layer, gap), limit in zip(gaps, limits, strict=True) if gap > limit), None)
+
+    def first_differing_buffer(self) -> str | None:
+        """After one half, as on two processes; or after both, as with micro-batches."""
+        for name, value in self.whole.buffers.items():
+            for other in (half.buffers.get(name) for half in self.halves):
+                if other is None or other.shape != value.shape or not _close(value, other):
+                    return name
+        return None
+
+    def repeats(self) -> bool:
+        with leaving_no_trace(self._keyed.module):
+            with keeping_buffers(self._keyed.module):
+                _Pass(self._keyed, self._forward, _WHOLE)
+            again = _Pass(self._keyed, self._forward, _WHOLE)
+        return not any(gap for _, gap in _gaps(self.whole, [again]))
+
+
+def _close(ours: Tensor, theirs: Tensor) -> bool:
+    return torch.allclose(ours, theirs, rtol=_TOLERANCE, atol=1e-7, equal_nan=True)
+
+
+def try_two_cuts(keyed: KeyedModel, forward: TrialForward) -> CutTrial:
+    """It also finds out which draws interleave their samples, and marks them."""
+    module, before = keyed.module, buffer_values(keyed.module)
+    cuts = _Cuts(keyed, forward)
+    layer = cuts.first_differing_layer()
+    while layer is not None and _interleave(keyed, layer):
+        cuts = _Cuts(keyed, forward)
+        layer = cuts.first_differing_layer()
+    buffer, after = cuts.first_differing_buffer(), cuts.halves[-1].buffers
+    moving = [name for name, value in before.items() if not (name in after and _same_bits(value, after[name]))]
+    is_suspect = layer is not None or keyed.unkeyed
+    repeats = {*moving} <= module.state_dict().keys() and (not is_suspect or cuts.repeats())
+    owner, _, attribute = (buffer or "").rpartition(".")
+    cause = None
+    if buffer and (layer is None or layer == owner):
+        cause = f"{describe_layer(module, owner)} changes its buffer {attribute} in every pass"
+    elif layer is not None:
+        only_the_output = layer == OUTSIDE and not any(value.layer == OUTSIDE for value in cuts.whole.values[1:-1])
+        culprit = describe_layer(module, "" if only_the_output else layer)
+        cause = f"{culprit} gives a sample another result when the batch is cut differently"
+    return CutTrial(layer, cause, moving, repeats)
+
+
+def _same_bits(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
+def _interleave(keyed: KeyedModel, layer: str) -> bool:
+    """Try the other order for the layer's next draw on a merged axis, and for the later draws of that shape."""
+    order = [draw for site in keyed.samples.sites for draw in site.draws]
+    for position, draw in enumerate(order):
+        merged = draw.axis is not None and draw.shape[draw.axis] > PROBE_ROWS
+        if draw.site.layer == layer and merged and draw.is_keyed and not draw.interleaved:
+            for later in order[position:]:
+                later.interleaved |= (later.kind, later.shape) == (draw.kind, draw.shape)
+            return True
+    return False

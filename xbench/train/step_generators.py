@@ -1,0 +1,35 @@
+"""Seeding the global generators within a step, so that a draw which is not keyed still repeats and resumes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.optim import Optimizer
+
+from xbench import keyed
+from xbench.device import Backend
+from xbench.model.generators import seeded
+from xbench.train.optimizer import seed_own_generators
+
+
+class StepGenerators:
+    def __init__(self, seed: int, backend: Backend, *, shared: bool) -> None:
+        """With `shared`, Python and NumPy draw the same in every pass of a step, as if it were one batch."""
+        self._seed, self._backend, self._shared = seed, backend, shared
+
+    @contextmanager
+    def for_pass(self, step: int, slots: range) -> Iterator[None]:
+        own = keyed.key(self._seed, f"pass from slot {slots.start}", step)
+        with seeded(keyed.key(self._seed, "every pass", step) if self._shared else own):
+            torch.default_generator.manual_seed(own)
+            self._backend.seed(own)
+            yield
+
+    @contextmanager
+    def for_update(self, step: int, optimizer: Optimizer) -> Iterator[None]:
+        """The same on all processes, or their weights would drift apart."""
+        key = keyed.key(self._seed, "update", step)
+        with seeded(key):
+            self._backend.seed(key)
+            seed_own_generators(optimizer, key)
+            yield
