@@ -297,10 +297,11 @@ def train_with_little_room(folder):
 
 
 def run_command(folder):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     return main(["train", *TINY, "run.log_every=1", f"run.dir={folder}"])
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_one_rank_saves_on_all(tmp_path, number):
     ranks = start_world(2, run_command, tmp_path / "run")
     wait_for_steps(tmp_path / "run", 3)

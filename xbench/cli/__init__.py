@@ -11,7 +11,8 @@ import sys
 from collections.abc import Sequence
 
 from xbench import __version__
-from xbench.errors import XbenchError
+from xbench.errors import UserError, XbenchError
+from xbench.train.streams import READER_GONE, WriteErrors, forgiving_output
 
 COMMANDS = {
     "train": "train a model; with no arguments, the demo",
@@ -26,12 +27,31 @@ COMMANDS = {
     "stats": "say whether a difference is more than seed noise",
     "report": "write one HTML page about some runs",
 }
+_WRITING_FILES = ("train", "export", "pack", "sweep", "report")  # the others' result is what they print
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end a run
+    with forgiving_output() as errors:
+        status = _run_and_report(argv)
+        sys.stdout.flush()
+        return _after_lost_output(status, errors, argv)
+
+
+def _after_lost_output(status: int, errors: WriteErrors, argv: list[str]) -> int:
+    """A reader who has left wants no more. But a result that a full disk has cut short must not pass for whole."""
+    error = next((error for number, error in errors.items() if number not in READER_GONE), None)
+    if error is None:
+        return status
+    prints_its_result = argv[0] not in _WRITING_FILES or bool({"--json", "--dry-run"} & set(argv))
+    level = "error" if prints_its_result else "warning"
+    print(f"xbench: {level}: cannot write to stdout: {error.strerror}; output was lost", file=sys.stderr)
+    return max(status, UserError.exit_status) if prints_its_result else status
+
+
+def _run_and_report(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="xbench",
         description="Train timm classifiers so that a run is a function of its recipe and seed.",

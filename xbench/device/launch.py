@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 DEVICES_VARIABLE = "XBENCH_XLA_DEVICES"  # empty: take all that there are
@@ -57,6 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(f"--num-devices can be at most {_MOST_CPU_DEVICES} without a TPU")
         environment["CPU_NUM_DEVICES"] = str(count)
         reason = "PJRT_DEVICE=CPU" if "PJRT_DEVICE" in os.environ else "no TPU found"
-        print(f"launch_xla: {reason}, so using {count} XLA CPU device(s)", file=sys.stderr, flush=True)
+        with suppress(OSError):  # a run does not need its stderr
+            print(f"launch_xla: {reason}, so using {count} XLA CPU device(s)", file=sys.stderr, flush=True)
     # The same process goes on, so signals and the exit status need no forwarding.
     os.execve(sys.executable, [sys.executable, *["-m"] * args.module, args.script, *args.arguments], environment)

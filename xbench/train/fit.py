@@ -31,6 +31,7 @@ from xbench.train.observers.profiler import Profiler
 from xbench.train.observers.trackers import trackers
 from xbench.train.parts import OwnModel, Parts, name_of
 from xbench.train.source_weights import check_same_start, check_same_teacher
+from xbench.train.streams import forgiving_output
 from xbench.train.trainer import Trainer
 
 
@@ -41,7 +42,8 @@ class Result:
     Attributes:
         status: `finished`, `stopped` (by `train.stop_at_step` or an observer) or `interrupted` (by a signal).
         last_eval: The latest line of evals.jsonl.
-        signal: The number of a SIGTERM or Ctrl-C that came during training, even if the run was ending anyway; or 0.
+        signal: The number of a SIGTERM, SIGHUP or Ctrl-C that came during training, even if the run was ending
+            anyway; or 0.
     """
 
     dir: Path
@@ -77,7 +79,8 @@ def fit(
         quiet: Print nothing.
     """
     watching = checked_observers(observers)
-    with Trainer.open(config, Parts(model, train_set, val_set, loss, task, transform)) as trainer, ExitStack() as held:
+    parts = Parts(model, train_set, val_set, loss, task, transform)
+    with forgiving_output(), Trainer.open(config, parts) as trainer, ExitStack() as held:
         world = trainer.backend.world
         display = Display(silent=quiet or not world.is_main)
         trainer.check_ranks_agree()

@@ -1,4 +1,4 @@
-"""Turning SIGTERM and Ctrl-C into a request to save at the next step."""
+"""Turning SIGTERM, SIGHUP and Ctrl-C into a request to save at the next step."""
 
 import signal
 import threading
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+
+from xbench.train.streams import abandon_stuck_output
 
 
 @dataclass
@@ -20,9 +22,14 @@ def stop_requests(request: StopRequest) -> Iterator[None]:
     def note(number: int, frame: FrameType | None) -> None:
         if request.signal and number == signal.SIGINT:
             raise KeyboardInterrupt
-        request.signal = number
+        request.signal = request.signal or number
+        abandon_stuck_output()
 
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers.clear()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield

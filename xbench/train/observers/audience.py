@@ -3,7 +3,6 @@
 import sys
 import traceback
 from collections.abc import Iterable
-from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -48,9 +47,8 @@ class Audience:
             except (Exception, SystemExit) as error:
                 self._observers.remove(observer)
                 self.failures.append(_failure(observer, event, error))
-                with suppress(OSError):  # it may have failed for want of a terminal
-                    traceback.print_exc()
-                    print(f"warning: {self.failures[-1]}. The run goes on without it", file=sys.stderr)
+                traceback.print_exc()
+                print(f"warning: {self.failures[-1]}. The run goes on without it", file=sys.stderr)
 
     def listens_to(self, event: str) -> bool:
         return any(getattr(type(observer), event) is not getattr(Observer, event) for observer in self._observers)
