@@ -3,13 +3,14 @@ import os
 import pty
 import subprocess
 import sys
+from unittest.mock import Mock, call
 
 import pytest
 import timm
 
 from tests.data.support import write_folder
 from tests.support import ROOT, TINY, Child, assert_same_bits, train
-from xbench import Run, UserError
+from xbench import Run, RunError, UserError
 from xbench.rundir.run import read_lines
 
 
@@ -78,6 +79,17 @@ def test_weights_and_biases_offline(tmp_path):
     run = Child(train, tmp_path / "run", "run.wandb_project=tests", "train.stop_at_step=3", **offline).result()
     (log,) = (run.dir / "wandb").glob("offline-run-*/*.wandb")
     assert all(json.dumps(line["loss"]).encode() in log.read_bytes() for line in run.steps)
+
+
+def test_a_failed_run_is_marked_failed_in_weights_and_biases(tmp_path, monkeypatch):
+    wandb = Mock(__spec__=Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    settings = ("run.wandb_project=tests", "train.stop_at_step=1")
+    train(tmp_path / "sound", *settings)
+    monkeypatch.setattr("xbench.train.stepper.Stepper.__call__", Mock(side_effect=RunError("out of memory")))
+    with pytest.raises(RunError, match="out of memory"):
+        train(tmp_path / "failed", *settings)
+    assert wandb.init.return_value.finish.call_args_list == [call(exit_code=0), call(exit_code=1)]
 
 
 def test_the_profiler_traces_the_steps_asked_for(tmp_path):

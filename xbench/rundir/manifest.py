@@ -7,6 +7,7 @@ from xbench.metrics import LOSS, accuracy_metrics
 from xbench.rundir.shapes import misfit
 
 FORMAT_VERSION = 2
+_TIES = ("recipe_checksum", "run_hash", "run_hash_after_step")  # a manifest has all of these, or none
 
 Status = Literal["running", "stopped", "interrupted", "failed", "finished"]
 
@@ -143,8 +144,10 @@ class _InnerEntries(TypedDict):
 
 def flaw_in(manifest: Manifest) -> str | None:
     """The first entry that is missing or of a wrong type."""
-    empty = (f"{key} is empty" for key, value in manifest.items() if key in ("legs", "metrics") and not value)
-    return misfit(manifest, Manifest) or misfit(manifest, _InnerEntries) or next(empty, None)
+    empty = [f"{key} is empty" for key, value in manifest.items() if key in ("legs", "metrics") and not value]
+    is_tied = any(key in manifest for key in _TIES)
+    untied = [f"it lacks {key}" for key in _TIES if is_tied and key not in manifest]
+    return misfit(manifest, Manifest) or misfit(manifest, _InnerEntries) or next(iter(empty + untied), None)
 
 
 def migrated(stored: dict[str, Any]) -> Manifest:
