@@ -24,6 +24,7 @@ import timm
 import timm.optim
 import torch
 from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
 
 import xbench
 
@@ -32,7 +33,8 @@ COMMON = (
     *("device.backend=cpu", "device.threads=1", "data.workers=0", "augment.policy=null", "train.ema_decay=null"),
     *("train.global_batch=8", "model.bn_group=4", "schedule.warmup_steps=0", "optim.lr_scaling=none"),
 )
-FOR_A_MODEL = ("optim.name=sgd", "optim.lr=1e-4", "optim.weight_decay=0", "optim.clip_norm=null")
+# Short steps, since a new BatchNorm network blows up any rounding that a longer one leaves in its weights.
+FOR_A_MODEL = ("optim.name=sgd", "optim.lr=1e-4", "optim.weight_decay=0", "optim.clip_norm=1")
 SMALL_VIT = ("model.args.depth=1", "model.args.embed_dim=16", "model.args.num_heads=2", "model.drop=0.2")
 RATES = (("model.drop=0.2", "model.drop_path=0.2"), ("model.drop=0.2", "model.drop_path=0"), ("model.drop_path=0",))
 SIZES = (64, 128, None)  # None is the model's own
@@ -46,10 +48,19 @@ class Outcome(NamedTuple):
     detail: str
 
 
+class WithoutInitialisation(TorchFunctionMode):
+    """Even on meta tensors, it takes most of the time of building a model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func.__name__ in ("uniform_", "normal_", "kaiming_uniform_", "erfinv_", "mul_", "add_", "clamp_"):
+            return args[0] if args else (kwargs or {})["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
 def smallest_member(family: str) -> str:
     sizes = {}
     for name in timm.list_models(module=family):
-        with suppress(NotImplementedError), torch.device("meta"):
+        with suppress(NotImplementedError), torch.device("meta"), WithoutInitialisation():
             sizes[name] = sum(weight.numel() for weight in timm.create_model(name, num_classes=10).parameters())
     return min(sizes, key=sizes.__getitem__)
 
@@ -72,9 +83,9 @@ def settings_to_try(name: str) -> Iterator[tuple[str, ...]]:
             yield *FOR_A_MODEL, f"model.name={model}", f"data.image_size={size or own_size}", *rates, *extra
 
 
-def gradient_gap(ours: xbench.Run, theirs: xbench.Run) -> float:
-    """The widest among the weights, in the first step: SGD's momentum is then the gradient."""
-    first, second = (load_file(run.dir / "checkpoints" / "step-00000001.safetensors") for run in (ours, theirs))
+def gradient_gap(ours: xbench.Run, theirs: xbench.Run, step: int) -> float:
+    """The widest among the weights. SGD's momentum is a weighted sum of the gradients so far."""
+    first, second = (load_file(run.dir / "checkpoints" / f"step-{step:08d}.safetensors") for run in (ours, theirs))
     names = [name for name in first if name.endswith("/momentum_buffer")]
     typical = torch.cat([first[name].flatten() for name in names]).square().mean().sqrt()
     # The gradient of a bias before a normalisation is nothing but rounding.
@@ -85,13 +96,12 @@ def gradient_gap(ours: xbench.Run, theirs: xbench.Run) -> float:
 def check(name: str) -> Outcome:
     """`name` is `optim:NAME`, or a model with any settings after spaces."""
     is_model = not name.startswith(OPTIMISER)
-    stop, last = (2, 3) if is_model else (4, 14)  # Lookahead acts at every sixth step
+    stop, last = (2, 3) if is_model else (6, 12)  # Lookahead acts at every sixth step
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         for attempt, settings in enumerate(settings_to_try(name)):
-            every_step = (*settings, "run.checkpoint_steps=1") if is_model else settings
             try:
-                straight = train(folder / f"straight-{attempt}", every_step, last)
+                straight = train(folder / f"straight-{attempt}", settings, last)
                 break
             except xbench.UserError as error:
                 refusal = str(error)
@@ -101,9 +111,9 @@ def check(name: str) -> Outcome:
         resumed = train(folder / "resumed", settings, last)
         ours, theirs = resumed.weights(), straight.weights()
         resumes = resumed.steps == straight.steps and all(torch.equal(ours[key], theirs[key]) for key in theirs)
-        cut = train(folder / "cut", (*every_step, "train.micro_batch=4"), last)
-        loss_gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(straight.steps, cut.steps, strict=True))
-        gradients = gradient_gap(straight, cut) if is_model else 0.0
+        cut = train(folder / "cut", (*settings, "train.micro_batch=4"), stop)
+        loss_gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(straight.steps[:stop], cut.steps, strict=True))
+        gradients = gradient_gap(resumed, cut, stop) if is_model else 0.0
     used = " ".join(item for item in settings if item.startswith(("data.", "model.drop")))
     detail = f"loss gap {loss_gap:.1e}, gradient gap {gradients:.1e}; {used}"
     if not (repeats and resumes):

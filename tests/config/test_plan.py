@@ -138,16 +138,49 @@ def test_every_slot_is_in_exactly_one_pass(groups, group, processes, local, limi
         assert all(passes)
 
 
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    groups=st.integers(1, 6),
+    group=st.sampled_from([2, 7, 30, 32]),
+    processes=st.integers(1, 20),
+    local=st.sampled_from([None, 1, 4]),
+    limit=st.none() | st.integers(1, 40),
+)
+def test_a_group_that_spans_processes_is_in_one_pass_of_one_team(groups, group, processes, local, limit):
+    config = override(Config(), {"train.global_batch": groups * group, "train.micro_batch": limit})
+    try:
+        cut = cut_batch(config, processes, processes * (local or 1), static=bool(local), group=group)
+    except UserError:
+        assert local or groups * group < processes or (limit and (limit == 1 or limit * processes < group))
+        return
+    assert sorted(slot for rank in range(processes) for slot in cut.slots(rank)) == list(range(groups * group))
+    assert all(cut.slots(rank) for rank in range(processes)) and cut.micro_batch <= (limit or cut.rows)
+    alone = [range(rank, rank + 1) for rank in range(processes)]
+    is_shared = local and any(len(slots) % group for own in cut.passes for slots in own)
+    for team in [range(processes)] if is_shared else cut.teams or alone:
+        for parts in zip(*(cut.passes[rank] for rank in team), strict=True):
+            together = [slot for slots in parts for slot in slots]
+            assert together == list(range(parts[0].start, parts[0].start + len(together)))
+            assert len(together) % group == parts[0].start % group == 0
+            assert not cut.teams or (len(together) == group and all(parts))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "devices", "line"),
+    [("resnet50", 16, "256 = 16 x 16 x 1"), ("finetune", 4, "32 = 4 x 8 x 1"), ("resnet50", 12, "in 12 x at most 32")],
+)
+def test_shipped_recipes_take_more_processes_than_they_have_groups(capsys, recipe, devices, line):
+    text = dry_run(capsys, "--config", recipe, "device.backend=cuda", "--devices", str(devices))
+    assert line in text and "BatchNorm over groups of 32 that span up to" in text
+
+
 def test_batchnorm_groups_that_cannot_be_kept_are_refused():
-    assert [bn_group(override(Config(), {"train.global_batch": batch})) for batch in (256, 50, 37, 8)] == [
-        32,
-        25,
-        37,
-        8,
-    ]
-    with pytest.raises(UserError, match="use at most 8"):
-        cut_batch(Config(), 16, 16, group=32)
-    with pytest.raises(UserError, match="raise it to 32"):
+    sizes = [bn_group(override(Config(), {"train.global_batch": batch})) for batch in (256, 50, 37, 8)]
+    assert sizes == [32, 25, 37, 8]
+    with pytest.raises(UserError, match="keep the recipe, use 2 devices, or raise it to 32 "):
         cut_batch(override(Config(), ["train.micro_batch=16"]), 1, 1, group=32)
+    assert cut_batch(override(Config(), ["train.micro_batch=16"]), 2, 2, group=32).micro_batch == 16
+    with pytest.raises(UserError, match="runs on 1 to 1 processes"):
+        cut_batch(override(Config(), ["train.global_batch=32", "device.exact=true"]), 2, 2, group=32)
     with pytest.raises(UserError, match="must divide"):
         bn_group(override(Config(), ["model.bn_group=24"]))

@@ -264,7 +264,7 @@ def test_model_checkpoint_is_loaded_into_your_own_model(tmp_path):
 
 class Noise(nn.Module):
     def forward(self, x):
-        return x + torch.randn_like(x) if self.training else x
+        return x + torch.poisson(torch.ones_like(x)) if self.training else x
 
 
 def test_diff_gives_the_plans_note_of_unkeyed_randomness_as_the_first_cause(tmp_path):
@@ -275,7 +275,7 @@ def test_diff_gives_the_plans_note_of_unkeyed_randomness_as_the_first_cause(tmp_
     a, b = noisy(32), noisy(8)
     assert "matter: weight decay" in diff(a, noisy(4, "optim.weight_decay=0.5")).verdict
     result = diff(a, b)
-    assert "Most likely to matter: the model draws randomness that xbench cannot key (randn_like)" in result.verdict
+    assert "likely to matter: the layer 0 (Noise) draws randomness that xbench cannot key (poisson)" in result.verdict
     assert not result.agree and not any("changes no input" in finding.why for finding in result.findings)
 
 

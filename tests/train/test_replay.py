@@ -278,7 +278,18 @@ class DrawsInPython(Plain):
 
 class DrawsInTorch(Plain):
     def gain(self, hidden):
-        return 1 + 0 * torch.rand_like(hidden)
+        return 1 + 0 * torch.poisson(torch.ones_like(hidden))
+
+
+class DrawsByKey(Plain):
+    """By sample and for all samples, and then sorts its noise, as patch dropout does."""
+
+    def gain(self, hidden):
+        if not self.training:
+            return 1.0
+        picked = hidden.gather(1, torch.randn(hidden.shape, device=hidden.device).argsort(-1))
+        shared = torch.empty(hidden.shape[1], device=hidden.device).uniform_(0.5, 1.5)
+        return shared + picked.tanh() * torch.randint(3, hidden.shape, device=hidden.device)
 
 
 EIGHT_STEPS = ("train.stop_at_step=8", "optim.lr=0.02", "train.ema_decay=0.9", "augment.policy=null")
@@ -302,6 +313,8 @@ TRIALS = {
     "value": (ReadsAValue, (), "reads a tensor's value"),
     "python draw": (DrawsInPython, (), "draws random numbers"),
     "torch draw": (DrawsInTorch, (), "draws random numbers"),
+    "keyed draws": (DrawsByKey, (), REPLAYED),
+    "keyed draws, two passes": (DrawsByKey, ("train.micro_batch={half}",), REPLAYED),
     "buffer": (CountsInABuffer, (), REPLAYED),
     "buffer, two passes": (CountsInABuffer, ("train.micro_batch={half}",), "every pass all-reduces"),
     "evaluation": (ReadsAValueInEvaluation, WHOLE_RUN, REPLAYED),

@@ -1,11 +1,13 @@
 """Trying a keyed model on a small batch, whole and in two passes, to find a layer that depends on the cut."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_leaves
 
 from xbench.model.generators import seeded
@@ -33,6 +35,7 @@ class CutTrial:
     layer: str | None  # the first whose result depends on the cut
     cause: str | None  # of any such dependence, as a clause that names the layer
     moving_buffers: list[str]
+    counters: list[str]  # numbers among the layers' attributes that change from pass to pass
     repeats: bool  # given the same seed, weights and stored buffers
 
 
@@ -50,36 +53,54 @@ class _Pass(LayerCalls):
     def __init__(self, keyed: KeyedModel, forward: TrialForward, rows: Sequence[int], *, jitter: bool = False) -> None:
         super().__init__(keyed.module)
         self.values, self._jitter = list[_Value](), jitter
+        self._last: Tensor | None = None
+        self._last_version = 0
         keyed.samples.begin(keyed.samples.draw(0, 0, rows), _BN_GROUP)
         with torch.no_grad(), seeded(0), self, keyed.functional:
             output = forward(rows)
         keyed.end_trial_pass()
         self._keep(output, whole=True)
         self.buffers = buffer_values(keyed.module)
+        self.numbers = {
+            f"{path}.{name}".lstrip("."): value
+            for path, layer in keyed.module.named_modules()
+            for name, value in vars(layer).items()
+            if type(value) is int or (type(value) is float and not math.isnan(value))
+        }
 
     def on_call(self, called: str, arguments: tuple) -> None:
         self._keep(arguments)
 
     def on_return(self, output: Any) -> Tensor | None:
+        count = len(self.values)
         self._keep(output)
-        if not (self._jitter and isinstance(output, Tensor) and output.is_floating_point()):
+        if not (
+            self._jitter and len(self.values) > count and isinstance(output, Tensor) and output.is_floating_point()
+        ):
             return None
-        signs = (output * 2**20).frac().abs().round() * 2 - 1  # as good as random, and it draws nothing
-        return output * (1 + signs.nan_to_num() * _JITTER)
+        signs = (output * 2**20).frac().abs().round().nan_to_num() * 2 - 1  # as good as random, and it draws nothing
+        self._last = output * (1 + signs * _JITTER)
+        self._last_version = self._last._version
+        return self._last
 
     def _keep(self, values: Any, *, whole: bool = False) -> None:
-        for value in tree_leaves(values):
-            if isinstance(value, Tensor) and value.layout == torch.strided and value.numel():
-                real = torch.atleast_1d(value.abs() if value.is_complex() else value.float()).nan_to_num(0, 0, 0)
-                self.values.append(_Value(self.layer, tuple(real.shape), _energies(real), real if whole else None))
+        with DisableTorchFunction():
+            for value in [values] if isinstance(values, Tensor) else tree_leaves(values):
+                if not (isinstance(value, Tensor) and value.layout == torch.strided and value.numel()):
+                    continue
+                only_handed_on = value is self._last and value._version == self._last_version
+                if whole or not only_handed_on:
+                    self._last, self._last_version = value, value._version
+                    real = torch.atleast_1d(value.abs() if value.is_complex() else value.float())
+                    kept = real.nan_to_num(0, 0, 0) if whole else None
+                    self.values.append(_Value(self.layer, tuple(real.shape), _energies(real), kept))
 
 
 def _energies(value: Tensor) -> list[Tensor]:
-    """An axis of odd length holds no samples, so it gets only the total."""
-    rest, energies = value.square(), []
+    rest, energies = value.square().nan_to_num_(0, 0), []
     for length in value.shape:
         by_index = rest.reshape(length, -1)
-        energies.append(by_index.sum(1) if length % 2 == 0 else by_index.sum()[None])
+        energies.append(by_index.sum(1))
         rest = by_index.sum(0)
     return energies
 
@@ -92,7 +113,7 @@ def _distance(ours: Tensor, theirs: Tensor) -> float:
 def _gap(whole: _Value, parts: Sequence[_Value]) -> float:
     """How far the passes' values, put together, are from that of the whole batch."""
     if all(part.shape == whole.shape for part in parts):  # every sample shares it
-        pairs = [pair for part in parts for pair in zip(whole.energies, part.energies, strict=True)]
+        pairs = [(torch.cat(whole.energies), torch.cat(part.energies)) for part in parts]
         pairs += [(whole.whole, part.whole) for part in parts if whole.whole is not None and part.whole is not None]
         return max(_distance(*pair) for pair in pairs)
     for axis, length in enumerate(whole.shape):
@@ -102,8 +123,7 @@ def _gap(whole: _Value, parts: Sequence[_Value]) -> float:
         if whole.whole is not None:
             return _distance(whole.whole, torch.cat([part.whole for part in parts if part.whole is not None], axis))
         joined = torch.cat([part.energies[axis] for part in parts])
-        if len(joined) == len(whole.energies[axis]):  # sorted, since the axis may interleave the samples
-            return _distance(whole.energies[axis].sort().values, joined.sort().values)
+        return _distance(whole.energies[axis].sort().values, joined.sort().values)  # it may interleave the samples
     return 0.0  # nothing to compare; if it matters, a later value shows it
 
 
@@ -165,6 +185,8 @@ def try_two_cuts(keyed: KeyedModel, forward: TrialForward) -> CutTrial:
         layer = cuts.first_differing_layer()
     buffer, after = cuts.first_differing_buffer(), cuts.halves[-1].buffers
     moving = [name for name, value in before.items() if not (name in after and _same_bits(value, after[name]))]
+    first, second = (half.numbers for half in cuts.halves)
+    counters = [name for name in first if first[name] != second.get(name)]
     is_suspect = layer is not None or keyed.unkeyed
     repeats = {*moving} <= module.state_dict().keys() and (not is_suspect or cuts.repeats())
     owner, _, attribute = (buffer or "").rpartition(".")
@@ -175,7 +197,7 @@ def try_two_cuts(keyed: KeyedModel, forward: TrialForward) -> CutTrial:
         only_the_output = layer == OUTSIDE and not any(value.layer == OUTSIDE for value in cuts.whole.values[1:-1])
         culprit = describe_layer(module, "" if only_the_output else layer)
         cause = f"{culprit} gives a sample another result when the batch is cut differently"
-    return CutTrial(layer, cause, moving, repeats)
+    return CutTrial(layer, cause, moving, counters, repeats)
 
 
 def _same_bits(ours: Tensor, theirs: Tensor) -> bool:

@@ -151,7 +151,7 @@ def _find_sample_axes(keyed: KeyedModel, with_fewer_rows: list[Draw]) -> None:
 
 def leave_unkeyed(keyed: KeyedModel, draws: list[Draw]) -> None:
     for draw in draws:
-        draw.is_keyed = False
+        draw.is_keyed, draw.axis = False, None
         keyed.unkeyed.setdefault(draw.kind, draw.site.layer)
 
 

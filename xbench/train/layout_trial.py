@@ -25,7 +25,8 @@ _NOT_EVEN_THAT = (
 
 @dataclass(frozen=True)
 class ModelFindings:
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what depends on the layout
+    doubts: list[str] = field(default_factory=list)  # what may
     moving_buffers: list[str] = field(default_factory=list)
 
 
@@ -40,7 +41,12 @@ def try_model(config: Config, hardware: Hardware, model: KeyedModel, forward: Tr
     if cuts.cause and cuts.layer not in model.unkeyed.values():
         causes.append(cuts.cause)
     promise = ON_ONE_LAYOUT if cuts.repeats else _NOT_EVEN_THAT
-    return ModelFindings([f"{cause}. {promise}" for cause in causes], cuts.moving_buffers)
+    doubts = [
+        f"the model changes its attribute {name} in every pass; if that steers it, the results change with the layout "
+        "and on resume"
+        for name in cuts.counters[: 1 if cuts.repeats else 0]
+    ]
+    return ModelFindings([f"{cause}. {promise}" for cause in causes], doubts, cuts.moving_buffers)
 
 
 def _unkeyed_draws(model: KeyedModel) -> list[str]:

@@ -80,7 +80,7 @@ def prepare(
         classes=len(train.classes) if train else None,
         notes=(*built.notes, *sample_notes, *tried.notes, *cautions(config, hardware, train)),
         own_parts={part: name_of(built.module if part == "model" else getattr(parts, part)) for part in parts.given},
-        layout_notes=(*layout_notes, *optimizer_notes(config)),
+        layout_notes=(*layout_notes, *findings.doubts, *optimizer_notes(config)),
         best_by=best_by.name,
         crops_for_evaluation=not isinstance(train, ItemSource),
     )

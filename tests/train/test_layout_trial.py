@@ -1,0 +1,165 @@
+"""What depends on the layout is named before the first step, and what the note still promises holds."""
+
+import random
+import runpy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+from tests.model.test_draws import Calls
+from tests.support import ROOT, assert_same_bits, in_world, open_step, train
+from xbench import UserError
+from xbench.compare.diff import diff
+
+
+def around(*layers):
+    """The layers sit in a branch that starts at zero, so the model's output does not show them."""
+    branch = nn.Sequential(*layers, nn.Conv2d(4, 4, 1))
+    nn.init.zeros_(branch[-1].weight)
+    return nn.Sequential(nn.Conv2d(3, 4, 7, 7), Calls(lambda x, f: x + f(x), branch), nn.Flatten(), nn.Linear(64, 10))
+
+
+class OwnNorm(nn.BatchNorm2d):
+    pass
+
+
+class Counts(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.calls, self.gain = 0, gain
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.gain(self.calls)
+
+
+class Centres(nn.Module):
+    """Each process moves this buffer by its own samples, and the next step uses it."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, x):
+        centred = x - self.centre.clone()
+        if self.training:
+            self.centre.lerp_(x.detach().std(), 0.5)
+        return centred
+
+
+def noise():
+    return Calls(lambda x: x + torch.poisson(x.abs()) * sum(random.random() for _ in x))
+
+
+CUT = "gives a sample another result when the batch is cut differently. The results change with the layout"
+STILL = "on one layout the run still repeats and resumes"
+NAMED = {
+    "mean": (lambda: [Calls(lambda x: x - x.mean(0))], f"the layer 1.layers.0.0 (Calls) {CUT}; {STILL}"),
+    "neighbour": (lambda: [nn.ReLU(), Calls(lambda x, f: f(x + x.roll(1, 0)), nn.ReLU())], f"0.1 (Calls) {CUT}"),
+    "length": (lambda: [Calls(lambda x: x / len(x))], CUT),
+    "shuffle": (lambda: [Calls(lambda x: x + x[torch.randperm(len(x))] * torch.rand_like(x))], CUT),
+    "subclass": (lambda: [OwnNorm(4)], "the layer 1.layers.0.0 (OwnNorm) changes its buffer running_mean"),
+    "no statistics": (lambda: [nn.BatchNorm2d(4, track_running_stats=False)], f"(BatchNorm2d) {CUT}"),
+    "spectral": (lambda: [spectral_norm(nn.Conv2d(4, 4, 3, padding=1))], "(_SpectralNorm) changes its buffer _"),
+    "noise": (lambda: [noise()], "(Calls) draws randomness that xbench cannot key (poisson, Python's"),
+    "counter": (lambda: [Counts(lambda calls: calls)], "even on one layout a resumed run differs"),
+    "late counter": (lambda: [Counts(lambda calls: calls < 99)], "changes its attribute 1.layers.0.0.calls in every"),
+}
+
+
+def plan_of(*overrides, **parts):
+    with open_step(*overrides, **parts) as (step, _):
+        return step.plan
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_the_plan_names_the_layer(name):
+    layers, words = NAMED[name]
+    (note,) = plan_of(model=lambda: around(*layers())).layout_notes
+    assert words in note
+
+
+def test_rounding_that_a_network_blows_up_is_not_taken_for_a_cause():
+    def rounds_by_length(x):
+        return x * (1 + len(x) * 2.0**-24)
+
+    def model():
+        return around(Calls(rounds_by_length), Calls(lambda x: (x * 1e5).sin()))
+
+    assert plan_of(model=model).layout_notes == ()
+
+
+EVONORM = ("model.name=test_efficientnet", "model.args.norm_layer=evonormb0", "train.stop_at_step=1")
+
+
+def test_the_note_is_stored_and_is_the_first_cause_of_a_difference(tmp_path):
+    whole, cut = (train(tmp_path / f"{rows}", *EVONORM, f"train.micro_batch={rows}") for rows in (32, 8))
+    assert "Most likely to matter: the layer bn1 (EvoNorm2dB0) changes its buffer" in diff(whole, cut).verdict
+
+
+def test_exact_mode_refuses_it():
+    with pytest.raises(UserError, match=r"same bits on any layout, but the layer bn1 \(EvoNorm2dB0\) .*exact=false"):
+        plan_of(*EVONORM, "device.exact=true")
+
+
+def test_a_draw_in_evaluation_is_noted():
+    (note,) = (note for note in plan_of(model=lambda: around(Calls(torch.rand_like))).notes if "evaluation" in note)
+    assert "draws randomness in evaluation (rand_like)" in note
+
+
+def unruly():
+    return nn.Sequential(noise(), Centres(), around(spectral_norm(nn.Conv2d(4, 4, 1))))
+
+
+def straight_and_resumed(folder):
+    images = np.random.default_rng(0).integers(0, 256, (48, 28, 28, 3), np.uint8)
+    data = [(image, index % 10) for index, image in enumerate(images)]
+    settings = ("train.epochs=1", "train.global_batch=12", "train.micro_batch=2", "model.num_classes=10")
+    runs = []
+    for name, stop in (("straight", "null"), ("resumed", 2), ("resumed", "null")):
+        random.seed(), torch.seed()
+        parts = {"model": unruly, "train_set": data, "val_set": data[:12]}
+        runs.append(train(folder / name, *settings, f"train.stop_at_step={stop}", **parts))
+    return runs[0], runs[-1]
+
+
+@pytest.mark.parametrize("processes", [1, 3])
+def test_what_is_named_still_repeats_and_resumes_on_one_layout(tmp_path, processes):
+    straight, resumed = in_world(processes, straight_and_resumed, tmp_path)[0]
+    assert all(STILL in note for note in straight.legs[0]["plan"]["layout_notes"])
+    assert_same_bits(resumed, straight)
+    assert resumed.evals == straight.evals != []
+
+
+def test_unkeyed_noise_is_new_in_every_pass_and_the_scripts_generators_are_left_alone():
+    seen = []
+    layer = Calls(
+        lambda x: seen.append((torch.poisson(torch.full((len(x),), 1e6))[0].item(), *(random.random() for _ in x))) or x
+    )
+    with open_step("train.micro_batch=16", steps=2, model=lambda: around(layer)) as (step, batches):
+        seen.clear()
+        before = random.getstate(), torch.get_rng_state().tolist()
+        for batch in batches:
+            step(batch, 0.1)
+        assert (random.getstate(), torch.get_rng_state().tolist()) == before
+    assert len({draws[0] for draws in seen}) == len({draws[1] for draws in seen}) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        ("vit_relpos_small_patch16_224 model.args.depth=1 model.args.embed_dim=24", "agrees"),
+        ("test_vit model.args.patch_drop_rate=0.3", "agrees"),
+        ("test_resnet model.args.drop_block_rate=0.1", "agrees"),
+        ("optim:lookahead_adam", "agrees"),
+        ("optim:kron", "named"),
+    ],
+)
+def test_a_few_of_the_sweep(name, verdict):
+    check = runpy.run_path(str(ROOT / "scripts" / "sweep_models.py"))["check"]
+    with torch.compiler.set_stance("force_eager"):  # Kron compiles its update for each shape
+        outcome = check(name)
+    assert outcome.verdict == verdict, outcome.detail
