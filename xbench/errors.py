@@ -24,6 +24,17 @@ class RunError(XbenchError):
     """A run that cannot go on: a non-finite loss, a dead worker or rank, a full disk."""
 
 
+class ReadFailed(RunError):
+    """Data that could not be read at this moment, and may be at the next. `advice` is for when it never is."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause, advice)
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.advice}".strip()
+
+
 def did_you_mean(close: Sequence[str], otherwise: str) -> str:
     """The end of a message about an unknown name."""
     return f"did you mean {' or '.join(close)}?" if close else otherwise

@@ -48,8 +48,9 @@ def test_workers_give_the_same_bytes_and_ignore_signals(photos, start, workers):
             os.kill(pid, signal.SIGINT)
         for batch in loader:
             batches.append(batch)
+            assert children(os.getpid()) - others == started  # none has died and been replaced
             for pid in started:
-                os.kill(pid, signal.SIGTERM if batch.step % 2 else signal.SIGINT)
+                os.kill(pid, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)[batch.step % 3])
     # Compared at the end, so that a batch overwritten by a later one would show.
     assert all(torch.equal(a.images, b.images) and a.hash == b.hash for a, b in zip(batches, expected, strict=True))
     del loader
@@ -57,21 +58,32 @@ def test_workers_give_the_same_bytes_and_ignore_signals(photos, start, workers):
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 
-@pytest.mark.parametrize(("start", "after"), [("spawn", 0), ("spawn", 3), ("fork", 3)])
-def test_a_killed_worker_is_an_error(photos, start, after):
+@pytest.mark.parametrize(("start", "after"), [("spawn", 0), ("fork", 3)])
+def test_a_killed_worker_is_replaced(photos, start, after, caplog):
     config, others = make_config(photos), children(os.getpid())
     source = open_split(config.data, "train")
     with TrainLoader(
-        config, source if start == "spawn" else in_memory(source), range(10**4), range(12), workers=2
+        config, source if start == "spawn" else in_memory(source), range(40), range(12), workers=2
     ) as loader:
         batches = iter(loader)
-        for _ in range(after):
-            next(batches)
+        made = [next(batches) for _ in range(after)]
         victim = min(children(os.getpid()) - others)
         os.kill(victim, signal.SIGKILL)
-        with pytest.raises(RunError, match=rf"process {victim}\) was killed by SIGKILL.*data\.workers"):
-            list(batches)
+        made += batches
+    assert all(torch.equal(a.images, b.images) for a, b in zip(made, train_batches(config, range(40)), strict=True))
+    assert f"(process {victim}) was killed by SIGKILL" in caplog.text
     assert children(os.getpid()) == others
+
+
+def test_an_item_that_kills_every_worker_is_an_error():
+    class Fatal(list):
+        targets = (0,)
+
+        def __getitem__(self, index):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(RunError, match=r"died 3 times over one batch.* killed by SIGKILL.*data\.workers"):
+        hashes(make_config("demo"), source=from_dataset(Fatal([0])), workers=1)
 
 
 def test_errors_in_a_worker_reach_the_caller():

@@ -298,7 +298,7 @@ def train_sums(folder, *overrides, task=None, **changes):
 class SomeUnreadable(list):
     def __getitem__(self, index):
         if index == 4:
-            raise OSError("it is gone")
+            raise xbench.data.Unreadable("it is gone")
         return super().__getitem__(index)
 
 

@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from xbench.data.checkup import check_split, save_contact_sheet, time_loader
 from xbench.data.sources.splits import MissingSplit, Split
 from xbench.device.registry import check_backend_name
 from xbench.device.survey import survey
-from xbench.errors import UserError
+from xbench.errors import ReadFailed, UserError
 from xbench.rundir.environment import package_versions
 
 _SHOWN = 10  # lines of a list; --json gives them all
@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_data(config: Config, args: argparse.Namespace) -> dict[str, Any]:
     check_policy(config.augment)
+    config = replace(config, run=replace(config.run, retry_seconds=0))  # a read that fails is a finding
     workers = min(os.cpu_count() or 1, _MOST_WORKERS) if config.data.workers is None else config.data.workers
     report: dict[str, Any] = {"splits": {}, "problems": []}
     sources: dict[Split, Source] = {}
@@ -69,7 +70,11 @@ def _check_data(config: Config, args: argparse.Namespace) -> dict[str, Any]:
         report["splits"][split] = asdict(checked)
         report["problems"] += [f"{split}: {message}" for message in checked.unreadable]
     if "train" in sources and len(report["splits"]["train"]["unreadable"]) < report["splits"]["train"]["checked"]:
-        speed, batch = time_loader(config, sources["train"], workers, args.seconds)
+        try:
+            speed, batch = time_loader(config, sources["train"], workers, args.seconds)
+        except ReadFailed as error:
+            report["problems"].append(f"The loader could not be timed. {error.cause}")
+            return report
         report["loader"] = {"images_per_second": speed, "workers": workers, "sheet": str(args.sheet)}
         report["loader"] |= {"recipe": args.config or "demo", "image_size": config.data.image_size}
         try:

@@ -1,6 +1,7 @@
 """Images in, batches out. A batch is a function of the recipe, the seed and the step."""
 
 from xbench.data.augment.policy import check_policy
+from xbench.data.failures import Unreadable
 from xbench.data.loader import Batch, EvalBatch, EvalLoader, TrainLoader
 from xbench.data.sources.base import Source
 from xbench.data.sources.dataset import from_dataset
@@ -12,6 +13,7 @@ __all__ = [
     "EvalLoader",
     "Source",
     "TrainLoader",
+    "Unreadable",
     "check_policy",
     "from_dataset",
     "open_split",

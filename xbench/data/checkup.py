@@ -34,7 +34,7 @@ def check_split(config: Config, source: Source, name: str, limit: int | None, wo
     """Count the classes, and decode up to `limit` images spread evenly over the split."""
     counts = np.bincount(source.labels, minlength=len(source.classes))
     indices = range(0, len(source), math.ceil(len(source) / (limit or len(source))))
-    with EvalLoader(config, source, indices, _CHECK_BATCH, workers=workers) as loader:
+    with EvalLoader(config, source, indices, _CHECK_BATCH, workers=workers, lists_failures=True) as loader:
         batches = track(loader, len(loader), f"Decoding batches of {name}")
         unreadable = [message for batch in batches for message in batch.unreadable]
     return SplitReport(

@@ -1,5 +1,6 @@
 """Turning any ordinary still image into the 8-bit RGB that a viewer shows."""
 
+import errno
 import io
 import warnings
 from typing import SupportsInt
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from xbench.config.schema import DataConfig
+from xbench.data.failures import Unreadable
 
 #: uint8 [height, width, 4]: red, green, blue and a spare byte, so that a pixel is one machine word.
 Pixels = NDArray[np.uint8]
@@ -32,14 +34,6 @@ _TO_UPRIGHT = {
 }
 
 
-class Unreadable(OSError):
-    """One image cannot be used. The text is the cause, and is the same every time."""
-
-
-def cause_of(error: OSError) -> str:
-    return error.strerror or str(error)
-
-
 def check_file_size(size: SupportsInt) -> None:
     if int(size) > MAX_FILE_BYTES:
         raise Unreadable(f"the file is larger than {MAX_FILE_BYTES >> 30} GiB")
@@ -60,8 +54,15 @@ def decode(stored: bytes | Image.Image | NDArray[np.uint8], data: DataConfig) ->
     except (Unreadable, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers fail in many types on damaged files
+        if _is_from_the_disk(error):
+            raise
         raise Unreadable(str(error) or type(error).__name__) from error
     return image if turn is None else image.transpose(turn)
+
+
+def _is_from_the_disk(error: Exception) -> bool:
+    """A script's PIL image may be read only now. EINVAL is a seek to where a damaged header points."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
 
 
 def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:

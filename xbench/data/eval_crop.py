@@ -5,7 +5,7 @@ import math
 from PIL import Image
 
 from xbench.config.schema import ResolvedData
-from xbench.data.decode import Unreadable
+from xbench.data.failures import Unreadable
 
 
 def neutral_colour(data: ResolvedData) -> tuple[int, ...]:

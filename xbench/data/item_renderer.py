@@ -23,15 +23,16 @@ class TrainItemRenderer:
         self, config: Config, source: ItemSource, declaration: Declaration, transform: Callable[..., Any] | None
     ) -> None:
         self._seed, self._source, self._declaration = config.seed, source, declaration
+        self._retry_seconds = config.run.retry_seconds
         self._order, self._transform = order_of(config, source), KeyedTransform(transform) if transform else None
 
     def __call__(self, chunk: Chunk, out: Arrays) -> Rendered:
-        slots, unreadable, total = np.array(chunk.rows), list[str](), 0
+        slots, unreadable, total = np.array(chunk.rows), dict[int, str](), 0
         indices, keys = self._order.indices(chunk.step, slots).tolist(), sample_keys(self._seed, chunk.step, slots)
         with as_in_a_worker():
             for row, (slot, index, key) in enumerate(zip(chunk.rows, indices, keys, strict=True)):
                 load = partial(self._source.read_keyed, key=key)
-                used, item = load_or_stand_in(self._source, index, load, self._seed, unreadable)
+                used, item = load_or_stand_in(self._source, index, load, self._seed, self._retry_seconds, unreadable)
                 what = f"training {self._source.name(used)}"
                 if self._transform:
                     item = self._transform.on_item(item, key, list(self._declaration))

@@ -1,11 +1,12 @@
 """The training and evaluation loaders."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain, islice
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,9 @@ from xbench.config.preprocessing import require_resolved
 from xbench.config.schema import Config
 from xbench.data.arrays import Array
 from xbench.data.augment.policy import check_policy
+from xbench.data.failures import patiently
 from xbench.data.order import Order
+from xbench.data.pipeline import Draft, Pipeline
 from xbench.data.pool import InLine, Pool
 from xbench.data.sources.base import Source
 from xbench.data.workloads import Chunk, EvalWorkload, Rendered, TrainWorkload, Workload
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
 _CHUNK_BYTES = 48 * 224 * 224 * 3  # small enough to stay in the cache, large enough to spread a chunk's fixed cost
 _MIN_CHUNK_ROWS = 8
+
+B = TypeVar("B")
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Batch(_Samples):
 
     step: int
     hash: int  # the slices' hashes add up, modulo 2**64, to the global batch's
+    unreadable_indices: tuple[int, ...] = ()  # in the source, one for each message of `unreadable`
 
     @property
     def partner_labels(self) -> "Tensor":
@@ -69,16 +75,16 @@ class EvalBatch(_Samples):
     readable: NDArray[np.bool_]
 
 
-class _Loader:
+class _Loader(ABC, Generic[B]):
     """Keeps a few batches in the making, each split among the workers."""
 
-    def __init__(self, workload: Workload, rows: int, prefetch: int, workers: int, pin_memory: bool) -> None:
+    def __init__(self, config: Config, workload: Workload, rows: int, workers: int, pin_memory: bool) -> None:
         self._workload, self._workers, self._pin_memory = workload, workers, pin_memory
-        self.declaration = workload.declaration
+        self.declaration, self.retry_seconds = workload.declaration, config.run.retry_seconds
         share = max(_MIN_CHUNK_ROWS, math.ceil(rows / max(workers, 1)))
         self._chunk_rows = min(share, math.ceil(_CHUNK_BYTES / max(a.nbytes for a in self.declaration.values())))
         chunks_per_batch = max(1, math.ceil(rows / self._chunk_rows))
-        self._ahead = max(prefetch, math.ceil(2 * workers / chunks_per_batch)) if workers else 0
+        self._ahead = max(config.data.prefetch, math.ceil(2 * workers / chunks_per_batch)) if workers else 0
         self._pool: Pool | InLine | None = None
 
     def __enter__(self) -> Self:
@@ -97,30 +103,33 @@ class _Loader:
             return torch.empty((rows, *array.shape), dtype=getattr(torch, array.dtype), pin_memory=True)
         return torch.from_numpy(np.empty((rows, *array.shape), array.dtype))  # NumPy's huge pages fault less often
 
-    def _submit(self, chunks: list[Chunk]) -> tuple["dict[str, Tensor]", list[Callable[[], Rendered]]]:
-        if self._pool is None:
-            raise RuntimeError("Iterate over a loader inside its `with` block.")
+    def _draft(self, chunks: list[Chunk], finish: "Callable[[dict[str, Tensor], Rendered], B]") -> Draft[B]:
         ends = list(accumulate(len(chunk.rows) for chunk in chunks))
         tensors = {name: self._empty(ends[-1], array) for name, array in self.declaration.items()}
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        return tensors, [
-            self._pool.submit(chunk, {name: array[end - len(chunk.rows) : end] for name, array in arrays.items()})
+        parts = [
+            (chunk, {name: array[end - len(chunk.rows) : end] for name, array in arrays.items()})
             for chunk, end in zip(chunks, ends, strict=True)
         ]
+        return Draft(parts, partial(finish, tensors))
 
-    def _render(self, batches: Iterable[list[Chunk]]) -> Iterator[tuple["dict[str, Tensor]", Rendered]]:
-        submitted = map(self._submit, batches)
-        pending = deque(islice(submitted, self._ahead))
-        while True:
-            pending.extend(islice(submitted, 1))
-            if not pending:
-                return
-            tensors, results = pending.popleft()
-            hashes, unreadable, skipped = zip(*(result() for result in results), strict=True)
-            yield tensors, Rendered(sum(hashes) % 2**64, list(dict.fromkeys(chain(*unreadable))), [*chain(*skipped)])
+    @abstractmethod
+    def _drafts(self) -> Iterator[Draft[B]]: ...
+
+    def pipeline(self) -> Pipeline[B]:
+        """One pass over the batches, for a caller that decides what to do when a read fails."""
+        if self._pool is None:
+            raise RuntimeError("Iterate over a loader inside its `with` block.")
+        return Pipeline(self._pool, self._drafts(), self._ahead)
+
+    def __iter__(self) -> Iterator[B]:
+        """A read that fails is tried again for `run.retry_seconds`, and then raises `ReadFailed`."""
+        pipeline = self.pipeline()
+        while (batch := patiently(pipeline.take, self.retry_seconds)) is not None:
+            yield batch
 
 
-class TrainLoader(_Loader):
+class TrainLoader(_Loader[Batch]):
     """Yields a `Batch` for each step, inside a `with`.
 
     Args:
@@ -147,7 +156,7 @@ class TrainLoader(_Loader):
         if slots.step != 1 or not 0 <= slots.start < slots.stop <= config.train.global_batch:
             raise ValueError(f"{slots} is not a run of slots in a global batch of {config.train.global_batch}.")
         workload = TrainWorkload(require_resolved(config), source, transform)
-        super().__init__(workload, len(slots), config.data.prefetch, workers, pin_memory)
+        super().__init__(config, workload, len(slots), workers, pin_memory)
         self._blocks = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
         self._chunk_rows += -self._chunk_rows % self._blocks.block
         self._steps, self._slots = steps, slots
@@ -155,32 +164,50 @@ class TrainLoader(_Loader):
     def __len__(self) -> int:
         return len(self._steps)
 
-    def __iter__(self) -> Iterator[Batch]:
-        for step, (tensors, rendered) in zip(self._steps, self._render(map(self._chunks, self._steps)), strict=True):
-            yield Batch(tensors, tuple(rendered.unreadable), step, rendered.hash)
-
-    def _chunks(self, step: int) -> list[Chunk]:
-        return [Chunk(step, rows) for rows in self._blocks.cut(step, self._slots, self._chunk_rows)]
+    def _drafts(self) -> Iterator[Draft[Batch]]:
+        for step in self._steps:
+            chunks = [Chunk(step, rows) for rows in self._blocks.cut(step, self._slots, self._chunk_rows)]
+            yield self._draft(chunks, partial(_train_batch, step))
 
 
-class EvalLoader(_Loader):
-    """Yields `indices` in order, as often as it is iterated over."""
+def _train_batch(step: int, tensors: "dict[str, Tensor]", rendered: Rendered) -> Batch:
+    return Batch(tensors, tuple(rendered.unreadable.values()), step, rendered.hash, tuple(rendered.unreadable))
+
+
+class EvalLoader(_Loader[EvalBatch]):
+    """Yields `indices` in order, as often as it is iterated over.
+
+    With `lists_failures`, an I/O error is reported like a bad file. That is for checking data, never for a score.
+    """
 
     def __init__(
-        self, config: Config, source: Source, indices: range, batch_size: int, *, workers: int, pin_memory: bool = False
+        self,
+        config: Config,
+        source: Source,
+        indices: range,
+        batch_size: int,
+        *,
+        workers: int,
+        pin_memory: bool = False,
+        lists_failures: bool = False,
     ) -> None:
-        workload = EvalWorkload(require_resolved(config).data, source)
+        workload = EvalWorkload(require_resolved(config).data, source, config.run.retry_seconds, lists_failures)
         workers = min(workers, math.ceil(len(indices) / _MIN_CHUNK_ROWS))
-        super().__init__(workload, batch_size, config.data.prefetch, workers, pin_memory)
+        super().__init__(config, workload, batch_size, workers, pin_memory)
         self._batches = _pieces(indices, batch_size)
 
     def __len__(self) -> int:
         return len(self._batches)
 
-    def __iter__(self) -> Iterator[EvalBatch]:
-        chunks = ([Chunk(0, rows) for rows in _pieces(batch, self._chunk_rows)] for batch in self._batches)
-        for indices, (tensors, rendered) in zip(self._batches, self._render(chunks), strict=True):
-            yield EvalBatch(tensors, tuple(rendered.unreadable), indices, ~np.isin(indices, rendered.skipped))
+    def _drafts(self) -> Iterator[Draft[EvalBatch]]:
+        for indices in self._batches:
+            chunks = [Chunk(0, rows) for rows in _pieces(indices, self._chunk_rows)]
+            yield self._draft(chunks, partial(_eval_batch, indices))
+
+
+def _eval_batch(indices: range, tensors: "dict[str, Tensor]", rendered: Rendered) -> EvalBatch:
+    readable = ~np.isin(indices, list(rendered.unreadable))
+    return EvalBatch(tensors, tuple(rendered.unreadable.values()), indices, readable)
 
 
 def _pieces(rows: range, size: int) -> list[range]:

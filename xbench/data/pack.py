@@ -6,13 +6,16 @@ import os
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xbench.data.decode import EXTENSIONS, cause_of
+from xbench.config.schema import RunConfig
+from xbench.data.decode import EXTENSIONS
+from xbench.data.failures import Unreadable, cause_of, patiently
 from xbench.data.order import permute
 from xbench.data.progress import track
 from xbench.data.sources.folder import FolderSource, has_subfolders
@@ -20,6 +23,7 @@ from xbench.data.sources.index import Entry, Index, in_canonical_order
 from xbench.data.sources.parquet import ParquetSplit, find_parquet
 from xbench.data.sources.shards import INFO, PACK_PREFIX, PACK_VERSION, index_name
 from xbench.data.sources.splits import VAL_NAMES
+from xbench.data.stand_ins import cannot_read, load_sample
 from xbench.errors import RunError, UserError
 from xbench.files import atomic_folder, atomic_writer, is_taken, write_atomically
 
@@ -45,10 +49,10 @@ def find_splits(
         if Path(name).name != name:
             raise UserError(f"--split {name}: give a name inside {root}, not a path.")
         if not has_subfolders(root / name) and (files := find_parquet(root, name)):
-            table = ParquetSplit(files, image_column, label_column)
+            table = patiently(partial(ParquetSplit, files, image_column, label_column), RunConfig.retry_seconds)
             splits[name] = Unpacked(table.classes, table.named, len(table), table)
         elif (root / name).is_dir():
-            source = FolderSource(root / name, cache, None)
+            source = patiently(partial(FolderSource, root / name, cache, None, relist=True), RunConfig.retry_seconds)
             splits[name] = Unpacked(source.classes, True, len(source), _shuffled(source))
         elif names:
             raise UserError(f"{root} has no class folders or Parquet files of a split named {name}.")
@@ -61,9 +65,10 @@ def _shuffled(source: FolderSource) -> Iterator[Sample]:
     """xbench ignores the order in storage, but programs that stream shards need the classes mixed."""
     for index in permute(np.arange(len(source)), len(source), seed=0, epoch=0).tolist():
         try:
-            yield source.name(index), source.label(index), source.read(index)
-        except OSError as error:
-            raise UserError(f"Cannot read {source.name(index)}: {cause_of(error)}. Repair or remove it.") from error
+            content = patiently(partial(load_sample, source, index, source.read, 0), RunConfig.retry_seconds)
+        except Unreadable as error:
+            raise UserError(f"{cannot_read(source, index, error)} Repair or remove it.") from error
+        yield source.name(index), source.label(index), content
 
 
 def write_pack(splits: dict[str, Unpacked], destination: Path, shard_bytes: int) -> dict[str, Any]:

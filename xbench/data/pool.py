@@ -19,21 +19,52 @@ import numpy as np
 
 from xbench.data import worker
 from xbench.data.arrays import Arrays, buffer_size
-from xbench.data.workloads import Chunk, Rendered, Workload
-from xbench.errors import RunError, XbenchError
+from xbench.data.workloads import Chunk, Rendered, Workload, render_chunk
+from xbench.errors import ReadFailed, XbenchError
 
 _LANES = 2  # chunks that a worker holds at once, so that it never waits for the parent between two
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
+class WorkerDied(ReadFailed):
+    """New workers may well succeed, so it is waited out like a failed read."""
+
+
+class _Deferred:
+    """The part of `Future` that a pipeline uses. The work is done each time that the result is asked for."""
+
+    def __init__(self, work: Callable[[], Rendered]) -> None:
+        self._work = work
+
+    def result(self, timeout: float | None = None) -> Rendered:
+        return self._work()
+
+    def done(self) -> bool:
+        return False
+
+    def cancelled(self) -> bool:
+        return False
+
+    def exception(self) -> None:
+        return None
+
+
+Promise = Future[Rendered] | _Deferred
+
+
 class InLine:
     """No workers: a chunk is done when its result is asked for."""
 
-    def __init__(self, workload: Workload) -> None:
-        self._render = workload.start()
+    has_lost_a_worker = False
 
-    def submit(self, chunk: Chunk, out: Arrays) -> Callable[[], Rendered]:
-        return lambda: self._render(chunk, out)
+    def __init__(self, workload: Workload) -> None:
+        self._renderer = workload.start()
+
+    def submit(self, chunk: Chunk, out: Arrays) -> Promise:
+        return _Deferred(lambda: render_chunk(self._renderer, chunk, out))
+
+    def restart(self) -> None:
+        pass
 
     def close(self) -> None:
         pass
@@ -43,7 +74,17 @@ class Pool:
     """Chunks are done in order by whichever worker is free. A thread per lane waits for the answer."""
 
     def __init__(self, workload: Workload, count: int, chunk_rows: int) -> None:
+        self._workload, self._count, self._chunk_rows = workload, count, chunk_rows
         self._declaration = workload.declaration
+        self._start()
+
+    def restart(self) -> None:
+        self.close()
+        self._start()
+
+    def _start(self) -> None:
+        workload, count, chunk_rows = self._workload, self._count, self._chunk_rows
+        self.has_lost_a_worker = False
         self._workers: list[_Worker] = []
         self._free: queue.SimpleQueue[tuple[_Worker, worker.Lane]] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count * _LANES, "xbench-loader")
@@ -59,8 +100,8 @@ class Pool:
             for member in self._workers:
                 self._free.put((member, member.lanes[lane]))
 
-    def submit(self, chunk: Chunk, out: Arrays) -> Callable[[], Rendered]:
-        return self._threads.submit(self._run, chunk, out).result
+    def submit(self, chunk: Chunk, out: Arrays) -> Promise:
+        return self._threads.submit(self._run, chunk, out)
 
     def _run(self, chunk: Chunk, out: Arrays) -> Rendered:
         member, lane = self._free.get()
@@ -71,7 +112,7 @@ class Pool:
             for name, array in lane.arrays(self._declaration, chunk).items():
                 np.copyto(out[name], array)
         except ConnectionError:
-            raise RunError(member.describe_exit()) from None
+            raise member.death() from None
         finally:
             self._free.put((member, lane))
         if isinstance(result, XbenchError):
@@ -114,13 +155,14 @@ class _Worker:
             with suppress(OSError):
                 lane.socket.shutdown(socket.SHUT_RDWR)  # wakes the thread that waits on it
 
-    def describe_exit(self) -> str:
+    def death(self) -> WorkerDied:
         status = self.process.wait()
         who = f"A loader worker (process {self.process.pid})"
         if status >= 0:
-            return f"{who} exited with status {status}. With data.workers=0 its error is raised in this process."
-        hint = " If memory ran out, lower data.workers or data.max_pixels." if status == -signal.SIGKILL else ""
-        return f"{who} was killed by {signal.Signals(-status).name}.{hint}"
+            advice = "With data.workers=0 its error is raised in this process."
+            return WorkerDied(f"{who} exited with status {status}.", advice)
+        advice = "If memory ran out, lower data.workers." if status == -signal.SIGKILL else ""
+        return WorkerDied(f"{who} was killed by {signal.Signals(-status).name}.", advice)
 
 
 def _nameless_file() -> BinaryIO:

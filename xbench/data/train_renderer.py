@@ -45,7 +45,7 @@ class TrainRenderer:
         slots, epoch = np.array(chunk.rows), self.order.locate(chunk.step)[0]
         mixes = draw_mixes(self.config, self.config.data.image_size, epoch, chunk.step, slots)
         partners = np.where([mix.lam < 1 for mix in mixes], self.order.partners(slots), slots)
-        unreadable: list[str] = []
+        unreadable: dict[int, str] = {}
         # A partner outside the slice is rendered here too, exactly as its own rank renders it.
         upcoming = self._render_slots(chunk.step, np.union1d(slots, partners), unreadable)
         rendered: dict[int, _Sample] = {}
@@ -71,17 +71,20 @@ class TrainRenderer:
         digest.update(_HASHED_WEIGHTS.pack(lam, self._smoothing))
         return digest.intdigest()
 
-    def _render_slots(self, step: int, slots: NDArray[np.int64], unreadable: list[str]) -> Iterator[dict[int, _Sample]]:
+    def _render_slots(
+        self, step: int, slots: NDArray[np.int64], unreadable: dict[int, str]
+    ) -> Iterator[dict[int, _Sample]]:
         """The views of one image at a time, by slot, from one decode."""
         indices, draws = self.order.indices(step, slots).tolist(), self.views.draw(step, slots)
-        key = keyed.key(self.config.seed, "read", step)  # not by slot, since one reading serves all repeats
+        seed, retry_seconds = self.config.seed, self.config.run.retry_seconds
+        key = keyed.key(seed, "read", step)  # not by slot, since one reading serves all repeats
         draws_of: dict[int, dict[int, Any]] = defaultdict(dict)
         for index, slot, draw in zip(indices, slots.tolist(), draws, strict=True):
             draws_of[index][slot] = draw
         for index, by_slot in draws_of.items():
             repeats = list(by_slot.values())
             load = partial(self._load, draws=repeats, key=key)
-            used, loaded = load_or_stand_in(self.source, index, load, self.config.seed, unreadable)
+            used, loaded = load_or_stand_in(self.source, index, load, seed, retry_seconds, unreadable)
             target, views = self.source.target(used), self.views.make(loaded, repeats)
             yield {slot: _Sample(used, target, view) for slot, view in zip(by_slot, views, strict=True)}
 

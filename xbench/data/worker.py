@@ -18,11 +18,11 @@ from contextlib import suppress
 from typing import Any
 
 from xbench.data.arrays import Arrays, Declaration, laid_out
-from xbench.data.workloads import Chunk, Rendered, Renderer, Workload
+from xbench.data.workloads import Chunk, Rendered, Renderer, Workload, render_chunk
 from xbench.errors import RunError, XbenchError
 
 #: The trainer answers these with a checkpoint, for which it needs its batches.
-TRAINER_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+TRAINER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LENGTH = struct.Struct("<Q")
 
 
@@ -84,7 +84,7 @@ def _serve(lanes: Sequence[Lane], workload: Workload) -> None:
 
 def _attempt(render: Renderer, chunk: Chunk, out: Arrays) -> Rendered | XbenchError:
     try:
-        return render(chunk, out)
+        return render_chunk(render, chunk, out)
     except XbenchError as error:
         return error
     except Exception:

@@ -1,6 +1,6 @@
 """The work of a loader: a few consecutive samples at a time, in this process or in a worker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
@@ -11,9 +11,11 @@ from xbench.config.schema import ResolvedConfig, ResolvedData
 from xbench.data.arrays import Array, Arrays, Declaration, image_array
 from xbench.data.decode import decode
 from xbench.data.eval_crop import fit_for_evaluation
+from xbench.data.failures import Unreadable, describe, patiently
 from xbench.data.sources.base import Source
 from xbench.data.sources.items import ItemSource
-from xbench.data.stand_ins import cannot_read, load_or_stand_in
+from xbench.data.stand_ins import cannot_read, load_or_stand_in, load_sample
+from xbench.errors import ReadFailed
 
 # The renderers are imported where they start: they bring Numba, SciPy or torch, which not every process needs.
 
@@ -27,12 +29,19 @@ class Rendered(NamedTuple):
     """All that a chunk gives beside its arrays."""
 
     hash: int
-    unreadable: list[str]
-    skipped: Sequence[int] = ()  # in evaluation, the indices of the unreadable
+    unreadable: dict[int, str]  # a message for each bad file, by its index
 
 
 #: Fills a chunk's rows of each array.
 Renderer = Callable[[Chunk, Arrays], Rendered]
+
+
+def render_chunk(renderer: Renderer, chunk: Chunk, out: Arrays) -> Rendered:
+    """A script's transform may read files too."""
+    try:
+        return renderer(chunk, out)
+    except OSError as error:
+        raise ReadFailed(f"A read failed while a batch was being made: {describe(error)}.") from error
 
 
 class Workload(Protocol):
@@ -53,6 +62,8 @@ class Workload(Protocol):
 class EvalWorkload:
     data: ResolvedData
     source: Source
+    retry_seconds: float
+    lists_failures: bool = False  # for a check of the data: a failed read is listed with the bad files
 
     @property
     def portable(self) -> bool:
@@ -71,21 +82,23 @@ class EvalWorkload:
             return partial(self._render, partial(store_eval_item, self.source, self.declaration), {})
         return partial(self._render, self._store_image, {"label": -1})
 
-    def _render(
-        self, store: Callable[[int, Arrays, int], None], if_unreadable: dict[str, int], chunk: Chunk, out: Arrays
-    ) -> Rendered:
+    def _render(self, store: Callable[..., None], if_unreadable: dict[str, int], chunk: Chunk, out: Arrays) -> Rendered:
         """An unreadable sample's arrays are zeros, but for those in `if_unreadable`."""
-        unreadable, skipped = [], []
+        unreadable = {}
         with self.source.reading():
             for row, index in enumerate(chunk.rows):
                 try:
-                    store(index, out, row)
-                except OSError as error:
-                    for name, array in out.items():
-                        array[row] = if_unreadable.get(name, 0)
-                    unreadable.append(cannot_read(self.source, index, error))
-                    skipped.append(index)
-        return Rendered(0, unreadable, skipped)
+                    load_sample(self.source, index, partial(store, out=out, row=row), self.retry_seconds)
+                    continue
+                except Unreadable as error:
+                    unreadable[index] = cannot_read(self.source, index, error)
+                except ReadFailed as error:
+                    if not self.lists_failures:
+                        raise
+                    unreadable[index] = error.cause
+                for name, array in out.items():
+                    array[row] = if_unreadable.get(name, 0)
+        return Rendered(0, unreadable)
 
     def _store_image(self, index: int, out: Arrays, row: int) -> None:
         image = fit_for_evaluation(decode(self.source.read_keyed(index, 0), self.data), self.data)
@@ -136,9 +149,12 @@ class TrainWorkload:
         """Only trying a transform shows whether it gives pixels or normalised floats."""
         if self.transform is not None:
             views = self._views()
+
+            def load() -> Any:
+                return load_or_stand_in(self.source, 0, lambda i: views.load(self.source.read(i), [0]), 0, 0, {})[1]
+
             with views.scope():
-                _, loaded = load_or_stand_in(self.source, 0, lambda i: views.load(self.source.read(i), [0]), 0, [])
-                (view,) = views.make(loaded, [0])
+                (view,) = views.make(patiently(load, self.config.run.retry_seconds), [0])
             if view.dtype != np.uint8:
                 return Array(view.shape)
         return image_array(self.config.data.image_size)

@@ -84,7 +84,7 @@ def evaluate(
         rows = (config.train.micro_batch or _DEFAULT_BATCH) * hardware.devices // backend.world.size
         evaluator = trainer.evaluator_of(source, task, feed, rows=rows, replay=backend.tracer is not None)
         (scores,) = evaluator([backend.place(trained.module)])
-    _warn(evaluator.unreadable, backend.world.is_main)
+    _warn(list(evaluator.unreadable.values()), backend.world.is_main)
     if backend.world.is_main and isinstance(task, BuiltInTask):
         if per_class:
             _write_csv(Path(per_class), task.class_table(scores.scored.scores, source.classes))

@@ -1,8 +1,10 @@
 """Evaluation in which every image counts exactly once, whatever the layout."""
 
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from xbench.tasks.placing import task_on
 from xbench.train.feed import Feed, blank_arrays, padded
 from xbench.train.forward import Forward
 from xbench.train.scores import Scored, Scores, joined, score_batch
+from xbench.train.supply import Supply, Waiting
 
 
 class Evaluator:
@@ -42,14 +45,18 @@ class Evaluator:
         self._loader = EvalLoader(
             config, source, indices, self._rows, workers=backend.hardware.workers, pin_memory=backend.pin_memory
         )
-        self.unreadable: list[str] = []
+        self.unreadable: dict[int, str] = {}  # a message for each bad file of the last evaluation, by its index
+        self.waiting = Waiting(say=self._print)
 
     def __call__(self, models: Sequence[nn.Module]) -> list[Scores]:
-        """Score several models on one reading of the images. Each is left in the mode it was in."""
+        """Score several models on one reading of the images. Each is left in the mode it was in.
+
+        A read that goes on failing raises on every process, so that there is no score of a part of the images.
+        """
         with self._loader, eval_mode(*models):  # between evaluations, its workers would only hold memory
             local = self._local_share([self._forward(model) for model in models])
         scored, readable, messages = zip(*self._backend.world.gather(local), strict=True)
-        self.unreadable = [message for part in messages for message in part]
+        self.unreadable = {index: message for part in messages for index, message in part.items()}
         if not np.concatenate(readable).any():
             raise UserError("none of the evaluation images can be read; `xbench doctor` lists the causes")
         by_model = zip(*filter(None, scored), strict=True)
@@ -71,19 +78,22 @@ class Evaluator:
                 forward.replay(self._send(self._blank()))
         return forward
 
-    def _local_share(self, forwards: Sequence[Forward]) -> tuple[list[Scored], NDArray[np.bool_], list[str]]:
+    def _local_share(self, forwards: Sequence[Forward]) -> tuple[list[Scored], NDArray[np.bool_], dict[int, str]]:
         """For each model, the scores of this process's images; which of them could be read; and why others not."""
-        by_batch, readable, unreadable = [], [np.empty(0, bool)], list[str]()
-        for batch in self._loader:
+        by_batch, readable, unreadable = [], [np.empty(0, bool)], dict[int, str]()
+        loader, backend = self._loader, self._backend
+        for batch in Supply(loader.pipeline(), self._batches, backend.world, loader.retry_seconds, self.waiting):
+            if batch is None:
+                if backend.hardware.static_shapes:  # all hosts run one program, even one that is out of images
+                    for forward in forwards:
+                        forward(self._send(self._blank()), 0)
+                continue
             sent = self._send(batch.arrays)
             outputs = [forward(sent, len(batch.indices)) for forward in forwards]
             if batch.readable.any():
                 by_batch.append([self._score(output, batch) for output in outputs])
             readable.append(batch.readable)
-            unreadable += batch.unreadable
-        if self._backend.hardware.static_shapes:  # all hosts run one program, even one that is out of images
-            for forward in list(forwards) * (self._batches - len(self._loader)):
-                forward(self._send(self._blank()), 0)
+            unreadable.update(zip(compress(batch.indices, ~batch.readable), batch.unreadable, strict=True))
         return [joined(parts) for parts in zip(*by_batch, strict=True)], np.concatenate(readable), unreadable
 
     def _score(self, output: Any, batch: EvalBatch) -> Scored:
@@ -93,6 +103,10 @@ class Evaluator:
         if not batch.readable.all():
             output, arrays = tree_map_only(Tensor, lambda t: t[torch.from_numpy(batch.readable)], (output, arrays))
         return score_batch(self._task, output, self._feed(arrays))
+
+    def _print(self, message: str) -> None:
+        if self._backend.world.is_main:
+            print(message, file=sys.stderr)
 
     def _blank(self) -> Tensors:
         return blank_arrays(self._loader.declaration, 1)

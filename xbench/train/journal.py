@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from xbench.config.plan import Plan
 from xbench.data import Batch
+from xbench.data.sources.splits import Split
+from xbench.data.stand_ins import file_named_in
 from xbench.device import Backend
 from xbench.device.tracing import Tensors
 from xbench.errors import RunError
@@ -17,6 +19,8 @@ from xbench.rundir import run
 from xbench.rundir.checkpoints import Checkpoint
 from xbench.rundir.writer import RunWriter
 from xbench.train.observers.audience import Audience
+from xbench.train.repairs import Repair
+from xbench.train.splits import Splits
 
 # The scale starts at 2^16 and halves at each skip, so by now fp16 overflow is no longer the cause.
 _MOST_SKIPS_IN_A_ROW = 40
@@ -31,21 +35,30 @@ class Journal:
     """Every rank reads the same reduced values here, so all take the same decisions."""
 
     def __init__(
-        self, plan: Plan, backend: Backend, writer: RunWriter | None, audience: Audience, say: Callable[[str], None]
+        self,
+        plan: Plan,
+        backend: Backend,
+        splits: Splits,
+        writer: RunWriter | None,
+        audience: Audience,
+        say: Callable[[str], None],
     ) -> None:
         self._plan, self._backend, self._writer, self._audience, self._say = plan, backend, writer, audience, say
+        self._splits = splits
         self._pending: list[tuple[int, float, Tensor]] = []
-        self._inputs: list[tuple[int, tuple[str, ...]]] = []
+        self._inputs: list[tuple[int, dict[int, str]]] = []
         self._since, self._waited, self._skips = time.perf_counter(), 0.0, 0
-        self.unreadable: list[str] = []  # training files
-        self._reported: set[str] = set()
+        self.unreadable: dict[str, str] = {}  # a message for each bad training file
+        self._unreadable_in_evaluation: dict[str, str] = {}
 
-    def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        start = self._since = time.perf_counter()
-        for batch in batches:
-            self._waited += time.perf_counter() - start
-            yield batch
-            start = time.perf_counter()
+    def start_clock(self) -> None:
+        self._since = time.perf_counter()
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - max(start, self._since)  # a save during the wait starts a new period
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -56,7 +69,7 @@ class Journal:
 
     def add(self, batch: Batch, lr: float, result: Tensor) -> None:
         self._pending.append((batch.step + 1, lr, result))
-        self._inputs.append((batch.hash, batch.unreadable))
+        self._inputs.append((batch.hash, dict(zip(batch.unreadable_indices, batch.unreadable, strict=True))))
 
     def flush(self) -> None:
         """Log the steps since the last call, if there are any."""
@@ -69,9 +82,8 @@ class Journal:
         for (step, lr, _), result, inputs in zip(pending, results, zip(*by_rank, strict=True), strict=True):
             loss, norm = result.tolist()
             lines.append(step_line(step, lr, loss, norm, (hashed for hashed, _ in inputs)))
-            messages = [message for _, unreadable in inputs for message in unreadable]
-            self.report_unreadable(step, messages)
-            self.unreadable += [message for message in dict.fromkeys(messages) if message not in self.unreadable]
+            for _, unreadable in inputs:
+                self.report_unreadable(step, "train", unreadable)
             if problem := self._non_finite(loss, norm):
                 self.write(run.STEPS, lines)
                 raise RunError(
@@ -82,21 +94,36 @@ class Journal:
         self._report_speed(lines)
 
     def snapshot(self) -> tuple[Tensors, dict[str, Any]]:
-        return {}, {"unreadable": list(self.unreadable)}
+        return {}, {"unreadable": list(self.unreadable.values())}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.unreadable = checkpoint.state["unreadable"]
+        self.unreadable = {file_named_in(message): message for message in checkpoint.state["unreadable"]}
 
     def write(self, name: str, lines: list[run.Line]) -> None:
         if self._writer:
             self._writer.log(name, lines)
 
-    def report_unreadable(self, step: int, messages: Iterable[str]) -> None:
-        for message in messages:
-            if message not in self._reported and message not in self.unreadable:
-                self._reported.add(message)
+    def report_unreadable(self, step: int, split: Split, messages: Mapping[int, str]) -> None:
+        """Say and log each bad file once. `messages` are by index."""
+        for index, message in messages.items():
+            known = self.unreadable if split == "train" else self._unreadable_in_evaluation
+            if file_named_in(message) not in known:
+                known[file_named_in(message)] = message
                 self._say(f"warning: {message}")
-                self.write(run.UNREADABLE, [{"step": step, "message": message}])
+                self.write(run.UNREADABLE, [self._splits.bad_file(split, index).line(step, message)])
+
+    def report_repairs(self, step: int, repairs: Iterable[Repair]) -> None:
+        """Files that can be read now no longer count towards `data.max_unreadable`."""
+        for repair in repairs:
+            if repair.file.split == "train":
+                self.unreadable.pop(file_named_in(repair.old_message), None)
+            if repair.logged_at is None or repair.logged_at > step:  # later lines have been cut off
+                message = (
+                    f"{repair.name} could not be read before, and can now. It is used after step {step}, so this run "
+                    "will equal neither a run on the old files nor one on the repaired ones."
+                )
+                self._say(f"warning: {message}")
+                self.write(run.UNREADABLE, [repair.file.line(step, message) | {"repaired": True}])
 
     def _non_finite(self, loss: float, norm: float) -> str | None:
         self._skips = 0 if math.isfinite(norm) else self._skips + 1

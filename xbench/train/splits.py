@@ -1,7 +1,7 @@
 """Opening the training and validation data, in the form that the task needs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,38 +11,96 @@ from xbench.config.schema import Config
 from xbench.config.stored import is_run
 from xbench.data import Source, open_split
 from xbench.data.arrays import Declaration, checked_declaration
+from xbench.data.failures import patiently
 from xbench.data.sources.dataset import DatasetSource, NumbersSource, are_class_labels, list_labels, numbered
 from xbench.data.sources.items import ItemSource
 from xbench.data.sources.splits import Split
 from xbench.errors import UserError
 from xbench.rundir import Run
-from xbench.rundir.manifest import DataRecord
+from xbench.rundir.manifest import DataRecord, SplitRecord
 from xbench.tasks import Task
 from xbench.train.parts import Parts
+from xbench.train.repairs import (
+    BadFile,
+    Repair,
+    find_repairs,
+    fingerprint_before_repairs,
+    first_listings,
+    logged_bad_files,
+)
+from xbench.words import counted
 
 
 @dataclass(frozen=True)
 class Splits:
+    """The data of a run. For one that resumes, also what became of the bad files that it has met."""
+
     train: Source
     val: Source
+    listed_before: Sequence[BadFile] = ()  # those files, with the sizes that the run's fingerprints were made of
+    repairs: Sequence[Repair] = ()
+
+    def __getitem__(self, split: Split) -> Source:
+        return self.train if split == "train" else self.val
 
     def describe(self) -> DataRecord:
-        return {
-            "classes": list(self.train.classes),
-            "train": {"images": len(self.train), "fingerprint": self.train.fingerprint},
-            "val": {"images": len(self.val), "fingerprint": self.val.fingerprint},
-        }
+        """Repairing a bad file does not make another data set."""
+        return {"classes": list(self.train.classes), "train": self._record("train"), "val": self._record("val")}
+
+    def bad_file(self, split: Split, index: int) -> BadFile:
+        sizes = self[split].sizes
+        as_it_is = BadFile(split, index, int(sizes[index]) if len(sizes) else None)
+        return next((file for file in self.listed_before if (file.split, file.image) == (split, index)), as_it_is)
+
+    def _record(self, split: Split) -> SplitRecord:
+        files = [file for file in self.listed_before if file.split == split]
+        return {"images": len(self[split]), "fingerprint": fingerprint_before_repairs(self[split], files)}
 
 
 def open_splits(config: Config, parts: Parts, *, inherit_names: bool = True) -> Splits:
-    """Without `inherit_names`, a Subset's classes are numbered, not named as in the data set that it is part of."""
+    """Open the data, and hold it against the run in `run.dir`, if that has trained.
+
+    Without `inherit_names`, a Subset's classes are numbered, not named as in the data set that it is part of.
+    """
     if (parts.train_set is None) != (parts.val_set is None):
         raise UserError("give both train_set and val_set, or neither")
+    if (run := _trained_run(config)) is None:
+        return _open_both(config, parts, inherit_names)
+    try:
+        splits = _open_both(config, parts, inherit_names)
+    except UserError as error:
+        images = counted(run.manifest["data"]["train"]["images"], "image")
+        raise UserError(
+            f"the data of {run.dir}, with its {images} for training, cannot be opened. If some of it is away for now, "
+            f"resume when all is back. Otherwise: {error}"
+        ) from error
+    lines = logged_bad_files(run)
+    listed_before = first_listings(lines)
+    if parts.train_set is None and replace(splits, listed_before=listed_before).describe() != run.manifest["data"]:
+        splits = _open_both(config, parts, inherit_names, relist=True)  # the cached list may be of a half-made copy
+    as_before = replace(splits, listed_before=listed_before)
+    if as_before.describe() != run.manifest["data"]:
+        return splits  # and the run will refuse them
+    if run.status == "finished":
+        return as_before
+    return replace(as_before, repairs=find_repairs(require_resolved(config), splits.train, splits.val, lines))
+
+
+def _open_both(config: Config, parts: Parts, inherit_names: bool, *, relist: bool = False) -> Splits:
     if parts.train_set is None:
-        train = open_root(config, parts.task, "train")
-        return Splits(train, open_root(config, parts.task, "val", train.classes))
+        train = open_root(config, parts.task, "train", relist=relist)
+        return Splits(train, open_root(config, parts.task, "val", train.classes, relist=relist))
     train = open_dataset(config, parts.task, parts.train_set, None, inherit_names=inherit_names)
-    return Splits(train, open_dataset(config, parts.task, parts.val_set, train.classes, inherit_names=inherit_names))
+    splits = Splits(train, open_dataset(config, parts.task, parts.val_set, train.classes, inherit_names=inherit_names))
+    patiently(splits.describe, config.run.retry_seconds)  # a fingerprint may read items, and is then kept
+    return splits
+
+
+def _trained_run(config: Config) -> Run | None:
+    if not (config.run.dir and is_run(config.run.dir)):
+        return None
+    run = Run.open(config.run.dir)
+    return run if any(leg["end_step"] for leg in run.legs) else None
 
 
 def began_with_numbered_classes(config: Config) -> bool:
@@ -58,7 +116,9 @@ def declared_arrays(config: Config, task: Task | None) -> Callable[[int], Declar
     return lambda size: checked_declaration(task.arrays(size))
 
 
-def open_root(config: Config, task: Task | None, split: Split, classes: Sequence[str] | None = None) -> Source:
+def open_root(
+    config: Config, task: Task | None, split: Split, classes: Sequence[str] | None = None, *, relist: bool = False
+) -> Source:
     if declared_arrays(config, task):
         raise UserError("the task declares its own arrays, which data.root does not hold; give train_set and val_set")
     if config.train.task == "regress":
@@ -66,7 +126,7 @@ def open_root(config: Config, task: Task | None, split: Split, classes: Sequence
             "train.task=regress needs numbers for each image, and data.root holds classes. "
             "Give xbench.fit a train_set and a val_set of (image, numbers)"
         )
-    return open_split(config.data, split, classes)
+    return patiently(lambda: open_split(config.data, split, classes, relist=relist), config.run.retry_seconds)
 
 
 def open_dataset(
@@ -81,7 +141,7 @@ def open_dataset(
     elif isinstance(dataset, Source):
         raise UserError("train_set and val_set are data sets of your own; for a split of data.root, leave them out")
     else:
-        listed = list_labels(dataset)
+        listed = list_labels(dataset, config.run.retry_seconds)
     named = inherit_names or hasattr(dataset, "classes")
     if are_class_labels(listed) and config.train.task != "regress":
         return DatasetSource(dataset, listed, classes, named=named)

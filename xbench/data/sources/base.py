@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from xbench.data.arrays import Array
-from xbench.errors import UserError
+from xbench.data.failures import describe
+from xbench.errors import ReadFailed, UserError
 
 StoredImage = bytes | Image.Image | NDArray[np.uint8]
 #: A class label, or for the other tasks a row of numbers.
@@ -54,7 +55,15 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, index: int) -> StoredImage:
-        """An image as it is stored. `OSError` means that this one image cannot be read."""
+        """An image as it is stored. Raises `Unreadable` for a bad file, and another `OSError` for a bad moment."""
+
+    def read_failure(self, index: int, error: OSError) -> ReadFailed:
+        """What to tell the user of an I/O error."""
+        return ReadFailed(f"Cannot read {self.name(index)}: {describe(error)}.", self.advice_if_lost(index))
+
+    def advice_if_lost(self, index: int) -> str:
+        """How a run can go on if this image never comes back."""
+        return ""
 
     def reading(self) -> AbstractContextManager:
         """Encloses the calls of `read_keyed` for a chunk."""
@@ -84,8 +93,11 @@ class Source(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the classes, and the labels and byte sizes in order, wherever they are stored."""
+        return self.fingerprint_with(self.sizes)
+
+    def fingerprint_with(self, sizes: NDArray[np.int64]) -> str:
         digest = xxhash.xxh3_64(json.dumps(self.classes).encode())
-        for values in (self.labels, self.sizes):
+        for values in (self.labels, sizes):
             digest.update(np.ascontiguousarray(values, "<i8").data)
         return digest.hexdigest()
 

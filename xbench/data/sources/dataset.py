@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from PIL import Image
 
 from xbench import keyed
 from xbench.data.arrays import Array
+from xbench.data.failures import describe, is_bad_file, patiently
 from xbench.data.sources.base import Source, StoredImage, Target
-from xbench.errors import UserError
+from xbench.errors import ReadFailed, UserError
 
 _ITEM = "(image, label), with a PIL image, a uint8 HWC array or encoded bytes, and an integer or numbers"
 
@@ -30,6 +31,12 @@ class UserSource(Source):
 
     def name(self, index: int) -> str:
         return f"item {index}"
+
+    def advice_if_lost(self, index: int) -> str:
+        return (
+            "If the item is lost for good, let the data set raise xbench.data.Unreadable for it. It then counts as "
+            "a bad file, so the results will differ from those with it."
+        )
 
     def reading(self) -> AbstractContextManager:
         from xbench.data.seeding import as_in_a_worker  # imports torch, which other sources' workers never load
@@ -162,14 +169,15 @@ def check_map_style(dataset: Any) -> None:
         raise UserError("The data set must have a length above 0 and be indexable by position.")
 
 
-def list_labels(dataset: Any) -> NDArray[Any]:
+def list_labels(dataset: Any, retry_seconds: float = 0) -> NDArray[Any]:
     check_map_style(dataset)
     problem = UserError(
         f"The data set needs one integer label, 0 or more, for each of its {len(dataset)} items; or for each the same "
         "count of numbers. Several labels are a row with 0 or 1 for every class."
     )
-    targets = getattr(dataset, "targets", None)
-    labels = [_label(dataset, index) for index in range(len(dataset))] if targets is None else targets
+    labels = getattr(dataset, "targets", None)
+    if labels is None:
+        labels = [patiently(partial(_label, dataset, index), retry_seconds) for index in range(len(dataset))]
     try:
         listed = np.asarray(labels)
     except ValueError as error:  # rows of different lengths
@@ -195,6 +203,7 @@ def _label(dataset: Any, index: int) -> Any:
     try:
         return _item(dataset, index)[1]
     except OSError as error:
-        raise UserError(
-            f"Cannot read item {index} of the data set for its label: {error}. Give it .targets."
-        ) from error
+        cause = f"Cannot read item {index} of the data set for its label: {describe(error)}."
+        if is_bad_file(error):
+            raise UserError(f"{cause} Give the data set .targets.") from error
+        raise ReadFailed(cause, "With .targets, the data set's items are not read for their labels.") from error

@@ -1,14 +1,19 @@
 """ImageNet-style splits: a folder for each class, with its images at any depth inside."""
 
+import errno
 import os
+import shlex
+import time
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from xbench.data.decode import EXTENSIONS, check_file_size
+from xbench.config.schema import DataConfig
+from xbench.data.decode import EXTENSIONS, check_file_size, decode
+from xbench.data.failures import Unreadable, describe
 from xbench.data.sources.cache import find_index, keep_index
 from xbench.data.sources.index import Entry, Index, IndexedSource, in_canonical_order, natural_key
-from xbench.errors import UserError
+from xbench.errors import ReadFailed, UserError
 
 CACHE_FROM = 10_000  # a smaller split is listed on every run, which is quick and misses no change
 _SPOT_CHECKS = 1_000
@@ -16,14 +21,42 @@ _LITTER = {"__MACOSX", "__pycache__", "@eaDir", "#recycle", "$RECYCLE.BIN", "Sys
 
 
 class FolderSource(IndexedSource):
-    def __init__(self, folder: Path, cache: Path, classes: Sequence[str] | None) -> None:
+    def __init__(self, folder: Path, cache: Path, classes: Sequence[str] | None, *, relist: bool = False) -> None:
         self._folder = str(folder.resolve())
-        super().__init__(str(folder), _index_of(self._folder, cache), classes)
+        self._opened_ns = time.time_ns()
+        super().__init__(str(folder), _index_of(self._folder, cache, relist), classes)
 
     def read(self, index: int) -> bytes:
-        check_file_size(self.index.sizes[index])
-        with open(f"{self._folder}/{self.index.name(index)}", "rb", buffering=0) as file:
-            return file.readall()
+        listed = int(self.index.sizes[index])
+        check_file_size(listed)
+        with open(self.path(index), "rb", buffering=0) as file:
+            content = file.readall()
+            if len(content) != listed and not self._was_replaced_earlier(file.fileno(), content):
+                raise OSError(f"it gave {len(content)} bytes, but had {listed} when it was listed")
+        return content
+
+    def path(self, index: int) -> str:
+        return f"{self._folder}/{self.index.name(index)}"
+
+    def advice_if_lost(self, index: int) -> str:
+        if not os.path.isdir(os.path.dirname(self.path(index))):
+            return ""
+        path = shlex.quote(self.path(index))
+        return (
+            f"If the file is lost for good, `rm -f {path} && truncate -s {self.index.sizes[index]} {path}` puts a "
+            "blank one of the same size there. That counts as a bad file, so the results will differ from those "
+            "with the image."
+        )
+
+    def _was_replaced_earlier(self, descriptor: int, content: bytes) -> bool:
+        """A cached list may miss that a file was overwritten. One that is half copied, or half read, is no image."""
+        if os.fstat(descriptor).st_ctime_ns >= self._opened_ns:
+            return False
+        try:
+            decode(content, DataConfig())
+        except Unreadable:
+            return False
+        return True
 
 
 def is_litter(name: str) -> bool:
@@ -39,13 +72,15 @@ def has_subfolders(folder: Path) -> bool:
         return False
 
 
-def _index_of(folder: str, cache: Path) -> Index:
-    if (index := find_index(cache, folder, lambda index: _is_current(folder, index))) is not None:
+def _index_of(folder: str, cache: Path, relist: bool) -> Index:
+    if not relist and (index := find_index(cache, folder, lambda index: _is_current(folder, index))) is not None:
         return index
     try:
         index = _scan(folder)
-    except OSError as error:
+    except PermissionError as error:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}.") from error
+    except OSError as error:  # a list of what could be seen would be another data set
+        raise ReadFailed(f"Cannot list the images of {folder}: {describe(error)}.") from error
     return keep_index(cache, folder, index) if len(index) >= CACHE_FROM else index
 
 
@@ -58,6 +93,9 @@ def _is_current(folder: str, index: Index) -> bool:
 
 
 def _folder_stamp(path: str) -> list[int]:
+    """Empty for a broken link, which may be a folder that is away."""
+    if os.path.islink(path) and not os.path.exists(path):
+        return []
     status = os.stat(path)
     return [status.st_mtime_ns, status.st_ctime_ns]  # copying programs restore the first, never the second
 
@@ -65,8 +103,10 @@ def _folder_stamp(path: str) -> list[int]:
 def _size(path: str) -> int:
     try:
         return os.stat(path).st_size
-    except OSError:  # a broken link stays in the list, and is reported when it is read
-        return 0
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ELOOP) or not os.path.islink(path):
+            raise
+        raise UserError(f"{path} is a broken link. Restore the file that it points to, or remove it.") from error
 
 
 def _scan(folder: str) -> Index:
@@ -107,8 +147,10 @@ def _list(folder: str, inside: str, stamps: dict[str, list[int]]) -> tuple[list[
                 subfolders.append(prefix + item.name)
             elif item.name.lower().endswith(EXTENSIONS):
                 images.append(prefix + item.name)
-            elif not inside and item.is_symlink() and not os.path.exists(item.path):
-                raise UserError(f"{item.path} is a broken link, so a class may be missing. Repair or remove it.")
+            elif item.is_symlink() and not os.path.exists(item.path):
+                if not inside:
+                    raise UserError(f"{item.path} is a broken link, so a class may be missing. Repair or remove it.")
+                stamps[prefix + item.name] = []
     return images, sorted(subfolders)
 
 

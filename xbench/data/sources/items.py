@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from xbench.data.arrays import Declaration
+from xbench.data.failures import Unreadable
 from xbench.data.sources.dataset import UserSource, check_map_style, class_names
+from xbench.data.stand_ins import load_sample
 from xbench.fingerprint.arrays import describe_values
 
 _FINGERPRINTED_ITEMS = 8
@@ -39,8 +41,8 @@ class ItemSource(UserSource):
         return xxhash.xxh3_64_hexdigest(ascii((len(self), self.classes, values)).encode())
 
     def _arrays(self, index: int) -> Iterator[NDArray[Any]]:
-        with suppress(OSError):
-            item = self.read_keyed(index, 0)
+        with suppress(Unreadable):
+            item = load_sample(self, index, partial(self.read_keyed, key=0), 0)
             for part in item.values() if isinstance(item, Mapping) else item if isinstance(item, tuple | list) else ():
                 with suppress(ValueError):  # lists of different lengths
                     yield np.asarray(part)

@@ -2,16 +2,20 @@
 
 import glob
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from xbench.config.schema import RunConfig
+from xbench.data.failures import patiently
 from xbench.data.sources.folder import is_litter
 from xbench.data.sources.index import natural_key
 from xbench.data.sources.tar import MAX_LABEL
-from xbench.errors import UserError
+from xbench.errors import ReadFailed, UserError
 
 _ROWS_AT_ONCE = 64
 _NUMBERED = re.compile(r"-[0-9]+-of-([0-9]+)")
@@ -57,9 +61,9 @@ class ParquetSplit:
 
     def _images(self) -> Iterator[tuple[Path, Any]]:
         for path in self._files:
-            with _opened(path) as file:
-                for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[self._image]):
-                    yield from ((path, image) for image in batch.column(self._image).to_pylist())
+            reader = _ColumnReader(path, self._image)
+            while images := patiently(reader.next_rows, RunConfig.retry_seconds):
+                yield from ((path, image) for image in images)
 
     def _labels_in(self, path: Path) -> list[Any]:
         with _opened(path) as file:
@@ -79,6 +83,30 @@ class ParquetSplit:
                     f"or a label from 0 to {highest} is needed. Leave out an unlabelled split with --split."
                 )
         return names or [str(label) for label in range(max(values) + 1)], bool(names), values
+
+
+class _ColumnReader:
+    """After a failed read it opens the file again, since the handle may be stale, and goes on where it was."""
+
+    def __init__(self, path: Path, column: str) -> None:
+        self._path, self._column, self._batches_read = path, column, 0
+        self._batches = self._remaining()
+
+    def next_rows(self) -> list[Any]:
+        """Empty at the end."""
+        try:
+            rows = next(self._batches, [])
+        except ReadFailed:
+            self._batches = self._remaining()
+            raise
+        self._batches_read += 1
+        return rows
+
+    def _remaining(self) -> Iterator[list[Any]]:
+        with _opened(self._path) as file:
+            batches = filter(len, file.iter_batches(_ROWS_AT_ONCE, columns=[self._column]))
+            for batch in islice(batches, self._batches_read, None):
+                yield batch.column(self._column).to_pylist()
 
 
 def _check_complete(files: Sequence[Path]) -> None:
@@ -106,4 +134,6 @@ def _opened(path: Path) -> Iterator[Any]:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield file
     except (pyarrow.ArrowException, OSError, KeyError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno:  # pyarrow gives damaged contents no number
+            raise ReadFailed(f"Cannot read {path}: {os.strerror(error.errno)}.") from error
         raise UserError(f"Cannot read {path} as Parquet: {error}") from error

@@ -1,5 +1,6 @@
 """WebDataset tar shards, ours or anyone's, read by random access through an index."""
 
+import errno
 import json
 import os
 import re
@@ -7,14 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from xbench.data.decode import Unreadable, check_file_size
+from xbench.data.decode import check_file_size
+from xbench.data.failures import describe
 from xbench.data.progress import track
 from xbench.data.sources.cache import find_index, keep_index
 from xbench.data.sources.folder import is_litter
 from xbench.data.sources.index import Index, IndexedSource, in_canonical_order, natural_key
 from xbench.data.sources.storage import Storage
 from xbench.data.sources.tar import list_samples
-from xbench.errors import UserError
+from xbench.errors import ReadFailed, UserError
 
 PACK_VERSION = 1
 PACK_PREFIX = "xbench-"
@@ -32,8 +34,14 @@ class ShardSource(IndexedSource):
         with open(self._shards[self.index.shards[index]], "rb", buffering=0) as file:
             content = os.pread(file.fileno(), size, int(self.index.offsets[index]))
         if len(content) < size:
-            raise Unreadable("its shard has been cut short")
+            raise OSError(errno.EIO, "its shard is cut short", file.name)
         return content
+
+    def advice_if_lost(self, index: int) -> str:
+        return (
+            f"If {self._shards[self.index.shards[index]]} is lost or damaged, copy it again; if it is a download, "
+            "delete it. A folder or a new pack with the same images also serves as data.root."
+        )
 
 
 def index_name(split: str) -> str:
@@ -55,8 +63,10 @@ def open_shards(storage: Storage, split: str, classes: Sequence[str] | None) -> 
         else:
             shards = storage.fetch(names)
             index = _scanned(storage, split, names, shards)
-    except OSError as error:
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UserError(f"{where} is incomplete: cannot read {error.filename}: {error.strerror}.") from error
+    except OSError as error:
+        raise ReadFailed(f"Cannot read the shards of {split} in {storage.root}: {describe(error)}.") from error
     return ShardSource(where, index, shards, classes)
 
 

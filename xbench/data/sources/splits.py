@@ -23,14 +23,17 @@ class MissingSplit(UserError):
     """The root exists, but has no such split."""
 
 
-def open_split(data: DataConfig, split: Split, classes: Sequence[str] | None = None) -> Source:
-    """Labels follow `classes`, or else `data.class_map`, or else the split's own classes."""
+def open_split(data: DataConfig, split: Split, classes: Sequence[str] | None = None, *, relist: bool = False) -> Source:
+    """Labels follow `classes`, or else `data.class_map`, or else the split's own classes.
+
+    With `relist`, class folders are listed anew, whatever the cache holds.
+    """
     if classes is None and data.class_map is not None:
         classes = read_class_map(Path(data.class_map).expanduser())
-    return _open(data, split, classes)
+    return _open(data, split, classes, relist)
 
 
-def _open(data: DataConfig, split: Split, classes: Sequence[str] | None) -> Source:
+def _open(data: DataConfig, split: Split, classes: Sequence[str] | None, relist: bool) -> Source:
     if not data.root:
         raise UserError("data.root is not set. Give the folder that holds train/ and val/: data.root=PATH.")
     if data.root == "demo":
@@ -42,7 +45,7 @@ def _open(data: DataConfig, split: Split, classes: Sequence[str] | None) -> Sour
     names = [data.train_split] if split == "train" else [data.val_split] if data.val_split else VAL_NAMES
     for name in names:
         if root and has_subfolders(root / name):
-            return FolderSource(root / name, storage.cache, classes)
+            return FolderSource(root / name, storage.cache, classes, relist=relist)
         if (source := open_shards(storage, name, classes)) is not None:
             return source
         if root and find_parquet(root, name):

@@ -10,7 +10,7 @@ from typing import Any
 
 from xbench.data.progress import track
 from xbench.data.sources.cache import digest
-from xbench.errors import RunError, UserError
+from xbench.errors import ReadFailed, UserError
 
 _EXTRAS = {"s3": "xbench[s3]", "gs": "xbench[gcs]", "gcs": "xbench[gcs]"}
 _VERSION_FIELDS = ("size", "ETag", "etag", "mtime")
@@ -86,8 +86,8 @@ class Storage:
                 finally:
                     partial.unlink(missing_ok=True)
         except Exception as error:
-            raise RunError(
-                f"Cannot download {name} from {self.root} to {self.cache} (data.cache_dir): {error}"
+            raise ReadFailed(
+                f"Cannot download {name} from {self.root} to {self.cache} (data.cache_dir): {error}."
             ) from error
 
     @contextmanager
@@ -96,8 +96,10 @@ class Storage:
             yield
         except FileNotFoundError as error:
             raise UserError(f"data.root: {self.root} lacks {name}. Copy the data again.") from error
-        except Exception as error:  # each of fsspec's backends has its own types for credentials and networks
+        except PermissionError as error:
             raise UserError(f"data.root: cannot read {posixpath.join(self.root, name)}: {error}") from error
+        except Exception as error:  # each of fsspec's backends has its own types for a network's errors
+            raise ReadFailed(f"data.root: cannot read {posixpath.join(self.root, name)}: {error}.") from error
 
 
 def _is_whole(copy: Path, size: int) -> bool:

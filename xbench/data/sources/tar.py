@@ -28,7 +28,7 @@ def list_samples(path: Path, shard: int, shown_as: str) -> list[Entry]:
             return entries
     except tarfile.TarError as error:
         raise UserError(f"{shown_as} is not a whole, uncompressed tar file ({error}). Copy it again.") from error
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise UserError(f"{shown_as}: {error}") from error
 
 
