@@ -162,10 +162,10 @@ def test_bad_shards_are_named(tmp_path, members, mode, keep, message):
         ("xbench-train-00001.tar", lambda b: b[:-10240], "xbench-train-00001.tar.*bytes instead of"),
         ("xbench-train.index", None, "incomplete"),
         ("xbench-train.index", lambda b: b[:300], "damaged"),
-        ("xbench-train.index", lambda b: b[:8] + struct.pack("<I", 2) + b[12:], "index format 2.*Upgrade"),
+        ("xbench-train.index", lambda b: b[:8] + struct.pack("<I", 3) + b[12:], "index format 3.*Upgrade"),
         ("_info.json", None, "may be incomplete"),
         ("_info.json", lambda b: b[:40], "not a WebDataset description"),
-        ("_info.json", lambda b: b.replace(b'"version": 1', b'"version": 2'), "pack format 2.*Upgrade"),
+        ("_info.json", lambda b: b.replace(b'"version": 2', b'"version": 3'), "pack format 3.*Upgrade"),
         ("_info.json", lambda b: b.replace(b'"xbench-train', b'"../xbench-train'), "inside that folder"),
     ],
 )
@@ -277,11 +277,22 @@ def bucket(monkeypatch):
 def test_shards_on_s3_are_downloaded_once(bucket, packed, photos, root, tmp_path, monkeypatch):
     bucket.put(f"{packed}/", "images/pack", recursive=True)
     config, downloads = make_config("s3://images/pack"), []
-    monkeypatch.setattr(Path, "replace", lambda self, to: downloads.append(self.stat().st_size) or os.replace(self, to))
+
+    def replace(self, to):
+        if self.parent.parent.name == "shards":
+            downloads.append(self.stat().st_size)
+        os.replace(self, to)
+
+    monkeypatch.setattr(Path, "replace", replace)
     with ThreadPoolExecutor(3) as ranks:
         assert len(set(ranks.map(lambda _: open_split(config.data, "train").fingerprint, range(3)))) == 1
     assert_same_as_folder("s3://images/pack", photos)
     assert sorted(downloads) == sorted(path.stat().st_size for path in packed.glob("xbench-*"))
+
+    for copy in tmp_path.glob("cache/shards/*/*"):
+        if copy.read_bytes().startswith(b"xbindex"):
+            copy.write_bytes(bytes(copy.stat().st_size))  # a damaged download is made again
+    assert hashes(config) == hashes(make_config(photos))
 
     (root / "train/Zebra/Zebra_0.jpg").unlink()
     assert run_pack(root, tmp_path / "changed") == 0

@@ -19,7 +19,7 @@ from xbench.data.failures import Unreadable, cause_of, patiently
 from xbench.data.order import permute
 from xbench.data.progress import track
 from xbench.data.sources.folder import FolderSource, has_subfolders
-from xbench.data.sources.index import Entry, Index, in_canonical_order
+from xbench.data.sources.index import Entry, Index, checksum_of, in_canonical_order
 from xbench.data.sources.parquet import ParquetSplit, find_parquet
 from xbench.data.sources.shards import INFO, PACK_PREFIX, PACK_VERSION, index_name
 from xbench.data.sources.splits import VAL_NAMES
@@ -100,11 +100,11 @@ def _write_split(folder: Path, name: str, split: Unpacked, classes: list[str], s
         with atomic_writer(path) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
             for image_name, label, content in chain([first], samples):
                 offset = _add_sample(tar, f"{len(entries):09d}", image_name, label_of[split.classes[label]], content)
-                entries.append(Entry(image_name, label, len(content), len(sizes), offset))
+                entries.append(Entry(image_name, label, len(content), len(sizes), offset, checksum_of(content)))
                 if tar.offset >= shard_bytes:
                     break
         sizes[path.name] = path.stat().st_size
-    index = Index.build(in_canonical_order(entries), split.classes, sizes, named=split.named)
+    index = Index.build(in_canonical_order(entries), split.classes, sizes, named=split.named, checksums=True)
     write_atomically(folder / index_name(name), bytes(index.content))
     lengths = np.bincount(index.shards).tolist()
     return {"name": name, "num_samples": len(entries), "filenames": list(sizes), "shard_lengths": lengths}

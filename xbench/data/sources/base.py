@@ -59,9 +59,9 @@ class Source(ABC):
 
     def read_failure(self, index: int, error: OSError) -> ReadFailed:
         """What to tell the user of an I/O error."""
-        return ReadFailed(f"Cannot read {self.name(index)}: {describe(error)}.", self.advice_if_lost(index))
+        return ReadFailed(f"Cannot read {self.name(index)}: {describe(error)}.", self.advice_if_lost(index, error))
 
-    def advice_if_lost(self, index: int) -> str:
+    def advice_if_lost(self, index: int, error: OSError) -> str:
         """How a run can go on if this image never comes back."""
         return ""
 

@@ -40,7 +40,7 @@ def find_index(cache: Path, location: str, is_current: Callable[[Index], bool]) 
 def keep_index(cache: Path, location: str, index: Index) -> Index:
     """Save an index and return it mapped. Racing writers make the same file, so no lock is needed."""
     # Named by content, so a path that a running job gives its workers never means another list.
-    path = _folder(cache) / f"{digest(location)}-{xxhash.xxh3_64_hexdigest(index.content)}"
+    path = _folder(cache) / f"{digest(location)}-{index.digest}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, bytes(index.content))
@@ -48,7 +48,7 @@ def keep_index(cache: Path, location: str, index: Index) -> Index:
             old.unlink(missing_ok=True)
         return Index.load(path)
     except OSError as error:
-        log.warning("Cannot cache the index (%s), so every run lists the images again. Set data.cache_dir.", error)
+        log.warning("Cannot cache the index (%s), so every run makes it again. Set data.cache_dir.", error)
         return index
 
 

@@ -32,7 +32,7 @@ class UserSource(Source):
     def name(self, index: int) -> str:
         return f"item {index}"
 
-    def advice_if_lost(self, index: int) -> str:
+    def advice_if_lost(self, index: int, error: OSError) -> str:
         return (
             "If the item is lost for good, let the data set raise xbench.data.Unreadable for it. It then counts as "
             "a bad file, so the results will differ from those with it."

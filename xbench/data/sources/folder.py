@@ -35,10 +35,14 @@ class FolderSource(IndexedSource):
                 raise OSError(f"it gave {len(content)} bytes, but had {listed} when it was listed")
         return content
 
+    def read_start(self, index: int, count: int) -> bytes:
+        with open(self.path(index), "rb", buffering=0) as file:
+            return file.read(count)
+
     def path(self, index: int) -> str:
         return f"{self._folder}/{self.index.name(index)}"
 
-    def advice_if_lost(self, index: int) -> str:
+    def advice_if_lost(self, index: int, error: OSError) -> str:
         if not os.path.isdir(os.path.dirname(self.path(index))):
             return ""
         path = shlex.quote(self.path(index))

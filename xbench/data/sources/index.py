@@ -5,34 +5,51 @@ import mmap
 import os
 import re
 import struct
+from abc import abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from xbench.data.sources.base import Source
 from xbench.errors import UserError
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"xbindex\n"
 _PREFIX = struct.Struct("<8sII")  # magic, version, bytes of JSON that follow
 _COLUMNS = {"sizes": "<i8", "offsets": "<i8", "name_ends": "<i8", "labels": "<i4", "shards": "<i4"}
+_CHECKSUM_BYTES = 8  # at the end, of all that comes before
 _DIGITS = re.compile(r"([0-9]+)")
 
 
 class Entry(NamedTuple):
-    """One image. `shard` and `offset` locate it in a tar file, and are 0 in a folder."""
+    """One image. `shard` and `offset` locate it in a tar file, and are 0 in a folder. A pack adds its `checksum`."""
 
     name: str
     label: int
     size: int
     shard: int = 0
     offset: int = 0
+    checksum: int = 0
+
+
+class _NewerFormat(Exception):
+    pass
+
+
+def checksum_of(content: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(content) % 2**32
+
+
+def _columns(checksums: bool) -> dict[str, str]:
+    return _COLUMNS | {"checksums": "<u4"} if checksums else _COLUMNS
 
 
 def natural_key(text: str) -> tuple[list[Any], str]:
@@ -55,32 +72,56 @@ class Index:
     name_ends: NDArray[np.int64]
     labels: NDArray[np.int32]
     shards: NDArray[np.int32]
+    checksums: NDArray[np.uint32] | None  # of each image's bytes; only a pack has them
 
-    def __init__(self, content: bytes | mmap.mmap, path: Path | None = None) -> None:
+    def __init__(self, content: bytes | mmap.mmap, path: Path | None = None, *, shown_as: str = "") -> None:
+        """`path` is the file that `content` maps."""
         self.content, self.path = content, path
         try:
             self._parse()
-        except (struct.error, ValueError, KeyError) as error:
-            raise UserError(f"The index {path} is damaged ({error}). Copy or pack the data again.") from error
+        except (struct.error, ValueError, LookupError, TypeError, OverflowError) as error:
+            raise UserError(
+                f"The index {shown_as or path} is damaged ({error}). Copy or pack the data again."
+            ) from error
+        except _NewerFormat as error:
+            raise UserError(
+                f"{shown_as or path} has index format {error}; this xbench reads {VERSION}. Upgrade xbench. "
+                "If no newer one wrote it, it is damaged: copy or pack the data again."
+            ) from None
 
     def _parse(self) -> None:
         magic, version, length = _PREFIX.unpack_from(self.content)
-        if magic != _MAGIC:
+        if magic != _MAGIC or version == 0:
             raise ValueError("it does not start as an index does")
         if version > VERSION:
-            raise UserError(f"{self.path} has index format {version}; this xbench reads {VERSION}. Upgrade xbench.")
+            raise _NewerFormat(version)
+        end = len(self.content) - (0 if version == 1 else _CHECKSUM_BYTES)
+        if version > 1 and xxhash.xxh3_64_digest(memoryview(self.content)[:end]) != self.content[end:]:
+            raise ValueError("it does not match its checksum")
         position = _PREFIX.size + length
         header = json.loads(self.content[_PREFIX.size : position])
         self.classes: tuple[str, ...] = tuple(header["classes"])
         self.named: bool = header["named"]
         self.stamp: dict[str, Any] = header["stamp"]
-        for column, dtype in _COLUMNS.items():
+        self.checksums = None
+        for column, dtype in _columns(header.get("checksums", False)).items():
             values = np.frombuffer(self.content, dtype, header["count"], position)
             setattr(self, column, values)
             position += values.nbytes
         self._names_start = position
-        if position + self.name_ends[-1] != len(self.content):
+        if position + int(self.name_ends[-1]) != end:
             raise ValueError("it has the wrong length")
+        if version == 1:
+            self._check_plausible()
+
+    def _check_plausible(self) -> None:
+        """Version 1 has no checksum, so only values that no index could hold give its damage away."""
+        if (np.diff(self.labels, prepend=0) < 0).any() or self.labels.max() >= len(self.classes):
+            raise ValueError("its labels are out of order, or beyond its classes")
+        if (np.diff(self.name_ends, prepend=0) < 0).any() or self.name_ends.min() < 0:
+            raise ValueError("its names are out of order")
+        if min(self.sizes.min(), self.offsets.min(), self.shards.min()) < 0:
+            raise ValueError("it has a negative size or position")
 
     @classmethod
     def load(cls, path: Path) -> "Index":
@@ -89,18 +130,35 @@ class Index:
 
     @classmethod
     def build(
-        cls, entries: Iterable[Entry], classes: Sequence[str], stamp: dict[str, Any], *, named: bool = True
+        cls,
+        entries: Iterable[Entry],
+        classes: Sequence[str],
+        stamp: dict[str, Any],
+        *,
+        named: bool = True,
+        checksums: bool = False,
     ) -> "Index":
         """`stamp` is what the files looked like when they were listed; `named` is false for bare numeric labels."""
         rows, names = array("q"), bytearray()
         for entry in entries:
             names += os.fsencode(entry.name)
-            rows.extend((entry.size, entry.offset, len(names), entry.label, entry.shard))
-        table = np.frombuffer(rows, np.int64).reshape(-1, len(_COLUMNS))
-        header = json.dumps({"count": len(table), "classes": list(classes), "named": named, "stamp": stamp}).encode()
+            rows.extend((entry.size, entry.offset, len(names), entry.label, entry.shard, entry.checksum))
+        table = np.frombuffer(rows, np.int64).reshape(-1, len(_columns(checksums=True)))
+        facts = {"count": len(table), "classes": list(classes), "named": named, "stamp": stamp, "checksums": checksums}
+        header = json.dumps(facts).encode()
         header += b" " * (-len(header) % 8)
-        columns = [table[:, i].astype(dtype).data for i, dtype in enumerate(_COLUMNS.values())]
-        return cls(b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header)), header, *columns, names]))
+        columns = [table[:, i].astype(dtype).data for i, dtype in enumerate(_columns(checksums).values())]
+        body = b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header)), header, *columns, names])
+        return cls(body + xxhash.xxh3_64_digest(body))
+
+    @cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self.content)
+
+    @property
+    def name_bytes(self) -> NDArray[np.uint8]:
+        """All names, joined."""
+        return np.frombuffer(self.content, np.uint8, int(self.name_ends[-1]), self._names_start)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -122,6 +180,10 @@ class IndexedSource(Source):
     def __init__(self, where: str, index: Index, classes: Sequence[str] | None) -> None:
         super().__init__(where, index.classes, classes, named=index.named)
         self.index = index
+
+    @abstractmethod
+    def read_start(self, index: int, count: int) -> bytes:
+        """Up to `count` of an image's first bytes, unchecked."""
 
     @property
     def stored_labels(self) -> NDArray[np.integer]:

@@ -4,23 +4,27 @@ import errno
 import json
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from xbench.data.decode import check_file_size
-from xbench.data.failures import describe
+from xbench.data.failures import Unreadable, describe
 from xbench.data.progress import track
 from xbench.data.sources.cache import find_index, keep_index
 from xbench.data.sources.folder import is_litter
-from xbench.data.sources.index import Index, IndexedSource, in_canonical_order, natural_key
+from xbench.data.sources.index import Index, IndexedSource, checksum_of, in_canonical_order, natural_key
 from xbench.data.sources.storage import Storage
 from xbench.data.sources.tar import list_samples
 from xbench.errors import ReadFailed, UserError
 
-PACK_VERSION = 1
+PACK_VERSION = 2
 PACK_PREFIX = "xbench-"
 INFO = "_info.json"
+_GIVEN_UP = b"LOST"  # written over the start of a damaged image, by a user who has no other copy
 
 
 class ShardSource(IndexedSource):
@@ -29,19 +33,39 @@ class ShardSource(IndexedSource):
         self._shards = [str(shard) for shard in shards]
 
     def read(self, index: int) -> bytes:
-        size = int(self.index.sizes[index])
+        size, checksums = int(self.index.sizes[index]), self.index.checksums
         check_file_size(size)
-        with open(self._shards[self.index.shards[index]], "rb", buffering=0) as file:
-            content = os.pread(file.fileno(), size, int(self.index.offsets[index]))
-        if len(content) < size:
+        content = self.read_start(index, size)
+        if checksums is not None and checksum_of(content) != checksums[index]:
+            if content.startswith(_GIVEN_UP):
+                raise Unreadable("it is marked as lost in its shard")
+            # No stand-in, since it may be this read or this copy that is wrong.
+            raise OSError(errno.EBADMSG, "its bytes do not match their checksum", self._shard_of(index))
+        return content
+
+    def read_start(self, index: int, count: int) -> bytes:
+        count = min(count, int(self.index.sizes[index]))
+        with open(self._shard_of(index), "rb", buffering=0) as file:
+            content = os.pread(file.fileno(), count, int(self.index.offsets[index]))
+        if len(content) < count:
             raise OSError(errno.EIO, "its shard is cut short", file.name)
         return content
 
-    def advice_if_lost(self, index: int) -> str:
-        return (
-            f"If {self._shards[self.index.shards[index]]} is lost or damaged, copy it again; if it is a download, "
-            "delete it. A folder or a new pack with the same images also serves as data.root."
+    def advice_if_lost(self, index: int, error: OSError) -> str:
+        advice = (
+            "If the shard is lost or damaged, copy it again, or delete it if it is a download in data.cache_dir. "
+            "A folder or a new pack with the same images also serves as data.root."
         )
+        if error.errno != errno.EBADMSG:
+            return advice
+        place = f"of={shlex.quote(self._shard_of(index))} bs=1 seek={self.index.offsets[index]}"
+        return (
+            f"{advice} If there is no sound copy, `printf {_GIVEN_UP.decode()} | dd {place} conv=notrunc` marks this "
+            "image as a bad file, so the results will differ from those with it."
+        )
+
+    def _shard_of(self, index: int) -> str:
+        return self._shards[self.index.shards[index]]
 
 
 def index_name(split: str) -> str:
@@ -57,8 +81,7 @@ def open_shards(storage: Storage, split: str, classes: Sequence[str] | None) -> 
     where = f"The split {split} of {storage.root}"
     try:
         if "xbench" in info:
-            index_path, *shards = storage.fetch([index_name(split), *names])
-            index = Index.load(index_path)
+            index, shards = _pack_index(storage, index_name(split)), storage.fetch(names)
             _check_pack(storage, index, names, shards)
         else:
             shards = storage.fetch(names)
@@ -109,12 +132,36 @@ def _is_archive(name: str) -> bool:
     return name.endswith((".tar", ".tar.gz", ".tgz")) and not is_litter(name)  # compressed ones get a refusal
 
 
+def _pack_index(storage: Storage, name: str) -> Index:
+    """What is mapped is a copy in the cache: a map of a disk that drops out kills the process that reads it."""
+    (path,) = storage.fetch([name])
+    shown_as = f"{name} in {storage.root}"
+    try:
+        index = Index(path.read_bytes(), shown_as=shown_as)
+    except UserError:
+        if storage.is_local:
+            raise
+        path.unlink(missing_ok=True)  # it may be only the download that is damaged
+        index = Index(storage.fetch([name])[0].read_bytes(), shown_as=shown_as)
+    copy = find_index(storage.cache, str(path), lambda cached: cached.digest == index.digest)
+    return keep_index(storage.cache, str(path), index) if copy is None else copy
+
+
 def _check_pack(storage: Storage, index: Index, names: Sequence[str], shards: Sequence[Path]) -> None:
     if list(index.stamp) != names:
         raise UserError(f"In {storage.root}, {INFO} and the index list different shards. Copy or pack the data again.")
     for name, shard in zip(names, shards, strict=True):
         if (size := shard.stat().st_size) != index.stamp[name]:
             raise UserError(f"{name} in {storage.root} has {size} bytes instead of {index.stamp[name]}. Copy it again.")
+    if index.shards.max() >= len(names) or _reaches_outside_its_shard(index):
+        raise UserError(
+            f"An index in {storage.root} is damaged (it has an image outside its shards). Copy or pack the data again."
+        )
+
+
+def _reaches_outside_its_shard(index: Index) -> bool:
+    room = np.array(list(index.stamp.values()))[index.shards] - index.offsets
+    return bool((index.sizes > room).any())
 
 
 def _scanned(storage: Storage, split: str, names: Sequence[str], shards: Sequence[Path]) -> Index:
