@@ -9,7 +9,7 @@ from typing import Any
 
 from xbench.cli.options import add_config_arguments, add_json_argument, config_from
 from xbench.config import Config, resolve
-from xbench.data import Source, check_policy, open_split
+from xbench.data import Source, check_policy, open_split, overlap_notes
 from xbench.data.checkup import check_split, save_contact_sheet, time_loader
 from xbench.data.sources.splits import MissingSplit, Split
 from xbench.device.registry import check_backend_name
@@ -65,6 +65,7 @@ def _check_data(config: Config, args: argparse.Namespace) -> dict[str, Any]:
     if not sources:
         raise missing[0]
     report["problems"] += map(str, missing)
+    report["warnings"] = overlap_notes(sources["train"], sources.get("val")) if "train" in sources else []
     for split, source in sources.items():
         checked = check_split(config, source, split, args.check, workers)
         report["splits"][split] = asdict(checked)
@@ -104,7 +105,9 @@ def _lines(report: dict[str, Any]) -> list[str]:
         lines += [f"First batch: {loader['sheet']}"] if loader["sheet"] else []
     if "splits" not in report:
         lines.append("Give --config NAME data.root=PATH to check a data set too.")
-    problems = report["problems"]
-    lines.append(f"{len(problems):,} problem(s):" if problems else "No problems found.")
+    problems, warnings = report["problems"], report.get("warnings", [])
+    lines += warnings
+    none_found = "No other problems found." if warnings else "No problems found."
+    lines.append(f"{len(problems):,} problem(s):" if problems else none_found)
     lines += [f"  {problem}" for problem in problems[:_SHOWN]]
     return lines + ["  ... and more; --json lists them all."] * (len(problems) > _SHOWN)

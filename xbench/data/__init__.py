@@ -3,6 +3,7 @@
 from xbench.data.augment.policy import check_policy
 from xbench.data.failures import Unreadable
 from xbench.data.loader import Batch, EvalBatch, EvalLoader, TrainLoader
+from xbench.data.overlap import overlap_notes
 from xbench.data.sources.base import Source
 from xbench.data.sources.dataset import from_dataset
 from xbench.data.sources.splits import open_split
@@ -17,4 +18,5 @@ __all__ = [
     "check_policy",
     "from_dataset",
     "open_split",
+    "overlap_notes",
 ]
