@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from tests.data.support import write_folder
@@ -268,3 +269,24 @@ def test_resuming_beside_a_half_made_copy_spoils_no_cached_list(root, tmp_path, 
         train_from(root, tmp_path / "run")
     path.write_bytes(content)  # which leaves its folder's times as they are
     assert_straight(train_from(root, tmp_path / "run"), straight)
+
+
+def test_a_pixel_limit_may_change_only_where_no_batch_does(root, tmp_path, straight):
+    """The largest training image has 89 x 69 = 6,141 pixels."""
+    train_from(root, tmp_path / "run", "train.stop_at_step=1")
+    before = (tmp_path / "run/config.yaml").read_text()
+    with pytest.raises(UserError, match=r"class2_21\.jpg would become unreadable.* data\.max_pixels=100000000,"):
+        train_from(root, tmp_path / "run", "data.max_pixels=6140")
+    assert (tmp_path / "run/config.yaml").read_text() == before
+    assert_straight(train_from(root, tmp_path / "run", "data.max_pixels=6141"), straight)
+
+    train_from(root, tmp_path / "strict", "train.stop_at_step=1", "data.max_pixels=6140")
+    with pytest.raises(UserError, match=r"class2_21\.jpg would no longer be unreadable"):
+        train_from(root, tmp_path / "strict")
+
+
+def test_a_pixel_limit_also_holds_for_a_validation_image_once_it_is_resized(root, tmp_path):
+    Image.new("RGB", (200, 4)).save(root / "val/Zebra/sliver.png")
+    train_from(root, tmp_path / "run", "train.stop_at_step=1")
+    with pytest.raises(UserError, match=r"the val image Zebra/sliver\.png would become"):
+        train_from(root, tmp_path / "run", "data.max_pixels=10000")

@@ -60,6 +60,16 @@ def decode(stored: bytes | Image.Image | NDArray[np.uint8], data: DataConfig) ->
     return image if turn is None else image.transpose(turn)
 
 
+def size_of(stored: bytes | Image.Image | NDArray[np.uint8]) -> tuple[int, int]:
+    """Width and height as stored, from the header alone; or `Unreadable`. Pillow may warn of a large size."""
+    try:
+        return _open(stored).size
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Unreadable(str(error)) from error
+
+
 def _is_from_the_disk(error: Exception) -> bool:
     """A script's PIL image may be read only now. EINVAL is a seek to where a damaged header points."""
     return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)

@@ -15,7 +15,7 @@ def neutral_colour(data: ResolvedData) -> tuple[int, ...]:
 
 def fit_for_evaluation(image: Image.Image, data: ResolvedData) -> Image.Image:
     size, max_pixels = data.eval_size, data.max_pixels
-    width, height = _resized_size(*image.size, math.floor(size / data.crop_pct), data.crop_mode)
+    width, height = resized_size(*image.size, data)
     if width * height > max_pixels:
         raise Unreadable(f"resizing would give it {width} x {height} pixels; data.max_pixels is {max_pixels}")
     image = image.resize((max(width, 1), max(height, 1)), Image.Resampling[data.interpolation.upper()])
@@ -26,7 +26,8 @@ def fit_for_evaluation(image: Image.Image, data: ResolvedData) -> Image.Image:
     return square
 
 
-def _resized_size(width: int, height: int, side: int, mode: str) -> tuple[int, int]:
+def resized_size(width: int, height: int, data: ResolvedData) -> tuple[int, int]:
+    side, mode = math.floor(data.eval_size / data.crop_pct), data.crop_mode
     if mode == "squash":
         return side, side
     if mode == "border":

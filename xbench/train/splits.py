@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from xbench.config.preprocessing import require_resolved
-from xbench.config.schema import Config
+from xbench.config.schema import Config, ResolvedConfig
 from xbench.config.stored import is_run
 from xbench.data import Source, open_split
 from xbench.data.arrays import Declaration, checked_declaration
 from xbench.data.failures import patiently
+from xbench.data.pixel_limit import image_between_limits
 from xbench.data.sources.dataset import DatasetSource, NumbersSource, are_class_labels, list_labels, numbered
 from xbench.data.sources.items import ItemSource
 from xbench.data.sources.splits import Split
 from xbench.errors import UserError
 from xbench.rundir import Run
+from xbench.rundir.identity import trained_legs
 from xbench.rundir.manifest import DataRecord, SplitRecord
 from xbench.tasks import Task
 from xbench.train.parts import Parts
@@ -83,6 +85,7 @@ def open_splits(config: Config, parts: Parts, *, inherit_names: bool = True) -> 
         return splits  # and the run will refuse them
     if run.status == "finished":
         return as_before
+    _check_pixel_limit(require_resolved(config), splits, run)
     return replace(as_before, repairs=find_repairs(require_resolved(config), splits.train, splits.val, lines))
 
 
@@ -94,6 +97,20 @@ def _open_both(config: Config, parts: Parts, inherit_names: bool, *, relist: boo
     splits = Splits(train, open_dataset(config, parts.task, parts.val_set, train.classes, inherit_names=inherit_names))
     patiently(splits.describe, config.run.retry_seconds)  # a fingerprint may read items, and is then kept
     return splits
+
+
+def _check_pixel_limit(config: ResolvedConfig, splits: Splits, run: Run) -> None:
+    """`data.max_pixels` is an execution key only as long as no image lies between its old value and its new one."""
+    old, new = trained_legs(run.legs)[-1]["execution"]["data.max_pixels"], config.data.max_pixels
+    if old == new:
+        return
+    for split in get_args(Split):
+        if name := image_between_limits(splits[split], split, config.data, old, config.run.retry_seconds):
+            raise UserError(
+                f"{run.dir} was trained with data.max_pixels={old}. With {new} its batches would change, since the "
+                f"{split} image {name} would {'become' if new < old else 'no longer be'} unreadable. Resume with "
+                f"data.max_pixels={old}, or choose a new run.dir and add model.checkpoint={run.dir}"
+            )
 
 
 def _trained_run(config: Config) -> Run | None:
