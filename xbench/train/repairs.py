@@ -1,17 +1,17 @@
 """The bad files that a run has logged, and which of them have been repaired by the time it resumes."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from xbench.config.schema import ResolvedConfig
 from xbench.data import Source
 from xbench.data.probing import is_readable
 from xbench.data.sources.splits import Split
-from xbench.errors import RunError
 from xbench.rundir import Run
-from xbench.rundir.run import UNREADABLE, Line
+from xbench.rundir.disk import read_patiently
+from xbench.rundir.run import UNREADABLE, Line, read_lines
 
 
 class BadFile(NamedTuple):
@@ -31,18 +31,13 @@ class Repair(NamedTuple):
     logged_at: int | None  # the step, if the log already tells of it
 
 
-def logged_bad_files(run: Run) -> list[tuple[BadFile, Line]]:
+def logged_bad_files(run: Run, retry_seconds: float) -> list[tuple[BadFile, Line]]:
     """Lines that a crash has garbled are passed over, as are those of earlier releases, which have only a message."""
-    path, logged = run.dir / UNREADABLE, []
-    try:
-        content = path.read_bytes() if path.exists() else b""
-    except OSError as error:
-        raise RunError(f"cannot read {path}: {error.strerror}") from error
-    for text in content.splitlines():
-        with suppress(ValueError, KeyError, TypeError):
-            line = json.loads(text)
+    logged = []
+    for line in read_patiently(run.dir / UNREADABLE, partial(read_lines, skip_damaged=True), retry_seconds):
+        with suppress(KeyError):
             file = BadFile(line["split"], line["image"], line["size"])
-            if file.image in range(run.manifest["data"][file.split]["images"]):
+            if "message" in line and file.image in range(run.manifest["data"][file.split]["images"]):
                 logged.append((file, line))
     return logged
 

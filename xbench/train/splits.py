@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
+from xbench.config.paths import expand_home
 from xbench.config.preprocessing import require_resolved
 from xbench.config.schema import Config, ResolvedConfig
-from xbench.config.stored import is_run
+from xbench.config.stored import MANIFEST, is_run
 from xbench.data import Source, open_split
 from xbench.data.arrays import Declaration, checked_declaration
 from xbench.data.failures import patiently
@@ -18,6 +20,7 @@ from xbench.data.sources.items import ItemSource
 from xbench.data.sources.splits import Split
 from xbench.errors import UserError
 from xbench.rundir import Run
+from xbench.rundir.disk import read_patiently
 from xbench.rundir.identity import trained_legs
 from xbench.rundir.manifest import DataRecord, SplitRecord
 from xbench.tasks import Task
@@ -76,7 +79,7 @@ def open_splits(config: Config, parts: Parts, *, inherit_names: bool = True) -> 
             f"the data of {run.dir}, with its {images} for training, cannot be opened. If some of it is away for now, "
             f"resume when all is back. Otherwise: {error}"
         ) from error
-    lines = logged_bad_files(run)
+    lines = logged_bad_files(run, config.run.retry_seconds)
     listed_before = first_listings(lines)
     if parts.train_set is None and replace(splits, listed_before=listed_before).describe() != run.manifest["data"]:
         splits = _open_both(config, parts, inherit_names, relist=True)  # the cached list may be of a half-made copy
@@ -116,8 +119,9 @@ def _check_pixel_limit(config: ResolvedConfig, splits: Splits, run: Run) -> None
 def _trained_run(config: Config) -> Run | None:
     if not (config.run.dir and is_run(config.run.dir)):
         return None
+    read_patiently(expand_home(config.run.dir) / MANIFEST, Path.read_bytes, config.run.retry_seconds)
     run = Run.open(config.run.dir)
-    return run if any(leg["end_step"] for leg in run.legs) else None
+    return run if run.saved_step else None
 
 
 def began_with_numbered_classes(config: Config) -> bool:
