@@ -31,6 +31,13 @@ def test_any_slices_make_up_the_whole_batch(photos, data, batch, repeats, step):
     assert sum(part.hash for part in parts) % 2**64 == whole.hash
 
 
+def test_a_share_may_have_gaps(photos):
+    config, ours, theirs = make_config(photos, *DEIT), [1, 2, 3, 7, 10, 11], [0, 4, 5, 6, 8, 9]
+    whole, first, second = (train_batches(config, range(1), slots)[0] for slots in (None, ours, theirs))
+    assert all(torch.equal(getattr(first, field), getattr(whole, field)[ours]) for field in FIELDS)
+    assert (first.hash + second.hash) % 2**64 == whole.hash
+
+
 def test_resuming_gives_the_same_batches_and_another_seed_others(photos):
     config = make_config(photos, *DEIT)
     straight = hashes(config, range(7))

@@ -60,7 +60,7 @@ def test_an_unfused_optimiser_skips_an_overflow_as_under_torchs_scaler(tmp_path,
 
 
 def train_while_rank_1_lingers(folder):
-    """Rank 1 stays in its second step until rank 0 has begun its third. Returns the tensors copied for the save."""
+    """Rank 1 stays in its second step until rank 0 has begun its third. Returns how many tensors each copy had."""
     call, fetch, copied = Stepper.__call__, Backend.fetch_on_main, []
 
     def step(self, batch, lr):
@@ -82,5 +82,5 @@ def train_while_rank_1_lingers(folder):
 
 
 def test_no_rank_waits_for_the_vote_and_only_the_first_copies_the_state(tmp_path):
-    (first,), (second,) = in_world(2, train_while_rank_1_lingers, tmp_path)
-    assert first > 50 and second == 0
+    first, second = in_world(2, train_while_rank_1_lingers, tmp_path)
+    assert first[-1] > 50 and not any(second)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -51,7 +51,7 @@ class _Samples:
 
 @dataclass(frozen=True)
 class Batch(_Samples):
-    """Consecutive slots of one step's global batch. Its images are already mixed."""
+    """Some slots of one step's global batch. Its images are already mixed."""
 
     step: int
     hash: int  # the slices' hashes add up, modulo 2**64, to the global batch's
@@ -146,28 +146,33 @@ class TrainLoader(_Loader[Batch]):
         config: Config,
         source: Source,
         steps: range,
-        slots: range,
+        slots: Sequence[int],
         *,
         workers: int,
         pin_memory: bool = False,
         transform: Callable[..., Any] | None = None,
     ) -> None:
         check_policy(config.augment)
-        if slots.step != 1 or not 0 <= slots.start < slots.stop <= config.train.global_batch:
-            raise ValueError(f"{slots} is not a run of slots in a global batch of {config.train.global_batch}.")
+        if not (len(slots) and 0 <= min(slots) <= max(slots) < config.train.global_batch):
+            raise ValueError(f"{slots} are not slots in a global batch of {config.train.global_batch}.")
         workload = TrainWorkload(require_resolved(config), source, transform)
         super().__init__(config, workload, len(slots), workers, pin_memory)
         self._blocks = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
         self._chunk_rows += -self._chunk_rows % self._blocks.block
-        self._steps, self._slots = steps, slots
+        self._steps, self._runs = steps, _consecutive_runs(slots)
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def _drafts(self) -> Iterator[Draft[Batch]]:
         for step in self._steps:
-            chunks = [Chunk(step, rows) for rows in self._blocks.cut(step, self._slots, self._chunk_rows)]
+            chunks = [Chunk(step, rows) for run in self._runs for rows in self._blocks.cut(step, run, self._chunk_rows)]
             yield self._draft(chunks, partial(_train_batch, step))
+
+
+def _consecutive_runs(slots: Sequence[int]) -> list[range]:
+    runs = np.split(np.asarray(slots), np.flatnonzero(np.diff(slots) != 1) + 1)
+    return [range(run[0], run[-1] + 1) for run in runs]
 
 
 def _train_batch(step: int, tensors: "dict[str, Tensor]", rendered: Rendered) -> Batch:
