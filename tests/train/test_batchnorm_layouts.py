@@ -1,6 +1,7 @@
 """BatchNorm groups that span processes, and frozen BatchNorm layers, against plain PyTorch."""
 
 import copy
+import os
 
 import pytest
 import timm
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tests.support import assert_close_weights, assert_lockstep, in_world, open_step, train
+from xbench import Run
 from xbench.train.feed import Feed
 
 SMALL = ("model.name=test_resnet", "data.image_size=32", "model.drop_path=0", "optim.clip_norm=null")
@@ -63,27 +65,29 @@ def by_hand(model, batch, group):
 def on_three_processes(folder):
     steps = {name: one_step(*layout) for name, layout in LAYOUTS.items()}
     steps["SyncBatchNorm"] = one_step(30, 30, None, lambda: nn.SyncBatchNorm.convert_sync_batchnorm(resnet()))
-    run = train(folder / "one group", *ONE_GROUP, "train.stop_at_step=3")
-    return {name: (gradients, buffers) for name, (gradients, buffers, *_) in steps.items()}, run
+    torch.save({name: results[:2] for name, results in steps.items()}, folder / f"{os.environ['RANK']}.pt")
+    train(folder / "run", *ONE_GROUP, "train.stop_at_step=3")
 
 
 @pytest.fixture(scope="module")
 def three(tmp_path_factory):
-    return in_world(3, on_three_processes, tmp_path_factory.mktemp("three"))
+    folder = tmp_path_factory.mktemp("three")
+    in_world(3, on_three_processes, folder)
+    return folder
 
 
 @pytest.mark.parametrize("name", [*LAYOUTS, "SyncBatchNorm"])
 def test_a_group_on_several_processes_equals_a_plain_loop(three, name):
     size, group, _ = LAYOUTS.get(name, LAYOUTS["one group"])
     gradients, buffers = by_hand(resnet(), one_step(size, group, None)[2], group)
-    for steps, _ in three:
+    for steps in (torch.load(three / f"{rank}.pt") for rank in range(3)):
         assert_close_weights(steps[name][0], gradients, 1e-4)
         assert_close_weights({key: value.float() for key, value in steps[name][1].items()}, buffers, 1e-5)
 
 
 def test_a_run_on_three_processes_equals_one_on_one(three, tmp_path):
     alone = train(tmp_path, *ONE_GROUP, "train.stop_at_step=3")
-    assert_lockstep(three[0][1], alone)
+    assert_lockstep(Run.open(three / "run"), alone)
 
 
 def by_type(model):

@@ -110,6 +110,14 @@ def test_a_draw_in_evaluation_is_noted():
     assert "draws randomness in evaluation (rand_like)" in note
 
 
+def test_a_draw_that_begins_after_the_trial_is_reported_and_stored(tmp_path):
+    def model():
+        return around(Calls(lambda x: x + torch.rand_like(x) if len(x) > 4 else x))
+
+    (note,) = train(tmp_path, "train.stop_at_step=2", model=model).legs[0]["plan"]["layout_notes"]
+    assert note.startswith("by step 2, the model has drawn randomness in code that the trial")
+
+
 def unruly():
     return nn.Sequential(noise(), Centres(), around(spectral_norm(nn.Conv2d(4, 4, 1))))
 

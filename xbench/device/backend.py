@@ -84,8 +84,17 @@ class Backend(ABC):
 
     def seed(self, key: int) -> None:
         """Seed the device's own generator, if it has one."""
-        if self.device.type != "cpu" and hasattr(runtime := getattr(torch, self.device.type, None), "manual_seed"):
-            runtime.manual_seed(key)  # type: ignore[union-attr]
+        if runtime := self._runtime_with_generator():
+            runtime.manual_seed(key)
+
+    def generator_state(self) -> bytes:
+        """Something that changes when the device's own generator draws."""
+        runtime = self._runtime_with_generator()
+        return runtime.get_rng_state().numpy().tobytes() if runtime else b""
+
+    def _runtime_with_generator(self) -> Any:
+        runtime = getattr(torch, self.device.type, None)
+        return runtime if hasattr(runtime, "manual_seed") and hasattr(runtime, "get_rng_state") else None
 
     def place(self, module: Module) -> Module:
         """Move a module to the device, in the precision's type. Tied parameters stay tied."""

@@ -99,6 +99,9 @@ class XlaBackend(Backend):
     def seed(self, key: int) -> None:
         self._xla.manual_seed(key >> 33)
 
+    def generator_state(self) -> bytes:
+        return str(self._xla.core.xla_model.get_rng_state()).encode()
+
     def send(self, *tensors: Tensor) -> Sequence[Tensor]:
         narrow = (tensor.int() if tensor.dtype == torch.int64 else tensor for tensor in tensors)  # a TPU emulates int64
         return [self._shards.send_rows(tensor) for tensor in narrow]

@@ -17,6 +17,10 @@ from xbench.model.recomputation import unkey_what_is_recomputed_wrongly
 from xbench.train.optimizer import optimizer_for
 
 ON_ONE_LAYOUT = "The results change with the layout; on one layout the run still repeats and resumes bit for bit"
+UNFORESEEN_DRAWS = (
+    "the model has drawn randomness in code that the trial before the first step did not reach, so it is not keyed. "
+    + ON_ONE_LAYOUT
+)
 _NOT_EVEN_THAT = (
     "The results change with the layout. The model also has state that no checkpoint holds, such as a counter or a "
     "generator of its own, so even on one layout a resumed run differs"

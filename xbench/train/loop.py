@@ -11,6 +11,7 @@ from xbench.rundir.writer import RunWriter
 from xbench.train.checkpointer import Checkpointer
 from xbench.train.interrupt import StopRequest
 from xbench.train.journal import Journal
+from xbench.train.layout_trial import UNFORESEEN_DRAWS
 from xbench.train.leaderboard import Leaderboard
 from xbench.train.observers.audience import Audience
 from xbench.train.supply import Interrupted, Supply, Waiting
@@ -26,7 +27,7 @@ class Loop:
         self.leaderboard = Leaderboard(trainer.prepared.best_by)
         self.checkpointer = Checkpointer(trainer.step, self._journal, self.leaderboard, writer, audience)
         self._done = self._saved = 0  # steps
-        self._owes_evaluation = False
+        self._owes_evaluation = self._reported_draws = False
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.checkpointer.restore(checkpoint)
@@ -92,6 +93,7 @@ class Loop:
         """Log, evaluate and save, in that order. Returns whether an observer has asked to stop."""
         self.checkpointer.raise_if_failed()
         self._journal.flush()
+        self._report_unforeseen_draws()
         unreadable, allowed = len(self._journal.unreadable), self._config.data.max_unreadable
         with self._journal.paused():
             is_best = evaluates and self._evaluate()
@@ -111,6 +113,15 @@ class Loop:
                 "Removing them, or changing other files, makes another data set, which needs a new run"
             )
         return stops
+
+    def _report_unforeseen_draws(self) -> None:
+        if self._reported_draws or not any(self._world.maximum(self._trainer.step.draws_unforeseen)):
+            return
+        self._reported_draws = True
+        note = f"by step {self._done}, {UNFORESEEN_DRAWS}"
+        self._say(f"warning: {note}")
+        if self._writer:
+            self._writer.leg["plan"]["layout_notes"].append(note)
 
     def _save(self) -> None:
         self.checkpointer.save(self._done)

@@ -16,6 +16,7 @@ class StepGenerators:
     def __init__(self, seed: int, backend: Backend, *, shared: bool) -> None:
         """With `shared`, Python and NumPy draw the same in every pass of a step, as if it were one batch."""
         self._seed, self._backend, self._shared = seed, backend, shared
+        self.has_drawn = False  # from torch, in a pass. Python's generator may be moved by any library's thread
 
     @contextmanager
     def for_pass(self, step: int, slots: range) -> Iterator[None]:
@@ -23,7 +24,12 @@ class StepGenerators:
         with seeded(keyed.key(self._seed, "every pass", step) if self._shared else own):
             torch.default_generator.manual_seed(own)
             self._backend.seed(own)
+            before = self._torch_state()
             yield
+            self.has_drawn |= self._torch_state() != before
+
+    def _torch_state(self) -> tuple[bytes, bytes]:
+        return torch.get_rng_state().numpy().tobytes(), self._backend.generator_state()
 
     @contextmanager
     def for_update(self, step: int, optimizer: Optimizer) -> Iterator[None]:

@@ -76,6 +76,11 @@ class Stepper:
             return
         self.plan = replace(self.plan, replay=self._replayed.describe())
 
+    @property
+    def draws_unforeseen(self) -> bool:
+        """Whether this process has drawn outside the keys, in code that the trial did not reach."""
+        return self._generators.has_drawn and not self.plan.layout_notes
+
     def note(self, text: str) -> None:
         self.plan = replace(self.plan, notes=(*self.plan.notes, text))
 
