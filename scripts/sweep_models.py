@@ -31,13 +31,12 @@ import xbench
 OPTIMISER = "optim:"
 COMMON = (
     *("device.backend=cpu", "device.threads=1", "data.workers=0", "augment.policy=null", "train.ema_decay=null"),
-    *("train.global_batch=8", "model.bn_group=4", "schedule.warmup_steps=0", "optim.lr_scaling=none"),
+    *("schedule.warmup_steps=0", "optim.lr_scaling=none"),
 )
 # Short steps, since a new BatchNorm network blows up any rounding that a longer one leaves in its weights.
 FOR_A_MODEL = ("optim.name=sgd", "optim.lr=1e-4", "optim.weight_decay=0", "optim.clip_norm=1")
 SMALL_VIT = ("model.args.depth=1", "model.args.embed_dim=16", "model.args.num_heads=2", "model.drop=0.2")
 RATES = (("model.drop=0.2", "model.drop_path=0.2"), ("model.drop=0.2", "model.drop_path=0"), ("model.drop_path=0",))
-SIZES = (64, 128, None)  # None is the model's own
 LOSS_GAP = 1e-3
 GRADIENT_GAP = 0.05  # one ReLU that rounds the other way gives about 0.01, and another dropout mask about 0.5
 
@@ -74,13 +73,13 @@ def train(folder: Path, settings: Sequence[str], stop: int) -> xbench.Run:
 
 def settings_to_try(name: str) -> Iterator[tuple[str, ...]]:
     if name.startswith(OPTIMISER):
-        yield *SMALL_VIT, "optim.lr=1e-3", f"optim.name={name.removeprefix(OPTIMISER)}"
+        yield *SMALL_VIT, "train.global_batch=8", "optim.lr=1e-3", f"optim.name={name.removeprefix(OPTIMISER)}"
         return
-    own_size = timm.get_pretrained_cfg(name.split()[0]).input_size[-1]
     model, *extra = name.split()
-    for size in SIZES:
+    for size, batch in ((64, 8), (128, 4), (timm.get_pretrained_cfg(model).input_size[-1], 4)):
+        shapes = f"data.image_size={size}", f"train.global_batch={batch}", f"model.bn_group={batch // 2}"
         for rates in RATES:
-            yield *FOR_A_MODEL, f"model.name={model}", f"data.image_size={size or own_size}", *rates, *extra
+            yield *FOR_A_MODEL, f"model.name={model}", *shapes, *rates, *extra
 
 
 def gradient_gap(ours: xbench.Run, theirs: xbench.Run, step: int) -> float:
@@ -98,20 +97,25 @@ def check(name: str) -> Outcome:
     is_model = not name.startswith(OPTIMISER)
     stop, last = (2, 3) if is_model else (6, 12)  # Lookahead acts at every sixth step
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
+        folder, too_small = Path(temporary), set()
         for attempt, settings in enumerate(settings_to_try(name)):
+            size = next((item for item in settings if item.startswith("data.image_size")), None)
+            if size in too_small:
+                continue
             try:
                 straight = train(folder / f"straight-{attempt}", settings, last)
                 break
             except xbench.UserError as error:
                 refusal = str(error)
+                if "the model fails on" in refusal:
+                    too_small.add(size)
         else:
             return Outcome(name, "refused", refusal)
         repeats = train(folder / "resumed", settings, stop).steps == straight.steps[:stop]
         resumed = train(folder / "resumed", settings, last)
         ours, theirs = resumed.weights(), straight.weights()
         resumes = resumed.steps == straight.steps and all(torch.equal(ours[key], theirs[key]) for key in theirs)
-        cut = train(folder / "cut", (*settings, "train.micro_batch=4"), stop)
+        cut = train(folder / "cut", (*settings, f"train.micro_batch={straight.config.train.global_batch // 2}"), stop)
         loss_gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(straight.steps[:stop], cut.steps, strict=True))
         gradients = gradient_gap(resumed, cut, stop) if is_model else 0.0
     used = " ".join(item for item in settings if item.startswith(("data.", "model.drop")))
