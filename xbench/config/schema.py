@@ -312,7 +312,7 @@ class TrainConfig:
 class OptimConfig:
     name: str = recipe(
         "adamw",
-        "A timm optimiser. As in timm, `sgd` is Nesterov and `momentum` is not.",
+        "A timm optimiser, perhaps after `lookahead_`. As in timm, `sgd` is Nesterov and `momentum` is not.",
         impact=Impact(88, "the same LR means another step size in each", "optimiser"),
     )
     lr: float = recipe(1e-3, "Peak learning rate at the reference batch.", positive_up_to(1e6), folded=True)

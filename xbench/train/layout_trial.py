@@ -32,12 +32,13 @@ class ModelFindings:
     notes: list[str] = field(default_factory=list)  # what depends on the layout
     doubts: list[str] = field(default_factory=list)  # what may
     moving_buffers: list[str] = field(default_factory=list)
+    was_tried: bool = True
 
 
 def try_model(config: Config, hardware: Hardware, model: KeyedModel, forward: TrialForward) -> ModelFindings:
     """A model without values, as in a dry run, shows only its draws."""
     if any(parameter.is_meta for parameter in model.module.parameters()):
-        return ModelFindings([f"{cause}. {ON_ONE_LAYOUT}" for cause in _unkeyed_draws(model)])
+        return ModelFindings([f"{cause}. {ON_ONE_LAYOUT}" for cause in _unkeyed_draws(model)], was_tried=False)
     unkey_what_is_recomputed_wrongly(model, forward)
     cuts, causes = try_two_cuts(model, forward), _unkeyed_draws(model)
     if causes and hardware.static_shapes and config.train.grad_checkpointing:

@@ -68,6 +68,10 @@ def prepare(
     findings = try_model(config, hardware, model, tried.forward)
     layout_notes = [*findings.notes, *tried.layout_notes]
     refuse_in_exact_mode(config, [note for note in layout_notes if note != KEEPS_STATE])
+    if not findings.was_tried:
+        tried.notes.append(
+            "a dry run does not try so large a model on two cuts of a batch; the run does, and may add a note"
+        )
     if any(layer.training for layer in thawed):
         tried.notes.append(_THAWED)
     overlaps = overlap_notes(train, val) if train else []

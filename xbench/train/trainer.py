@@ -1,7 +1,7 @@
 """The one place where a run is assembled, for `fit`, `evaluate`, `parity`, the benchmarks and the tests."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -35,6 +35,7 @@ from xbench.train.splits import Splits, began_with_numbered_classes, open_root, 
 from xbench.train.stepper import Stepper
 
 _NO_PARTS = Parts()
+_MOST_PARAMETERS_TO_TRY = 10_000_000  # in a dry run, which should take seconds
 _UNKEYED_MODULE = (
     "the model starts from the weights it has; for the seed to decide them, pass a function that builds it"
 )
@@ -202,10 +203,10 @@ def dry_run(config: Config, devices: int | None = None) -> Plan:
         built = build_model(resolved, train.classes if train else None, load=False)
         return prepare(resolved, hardware, built, _NO_PARTS, train, None)
 
-    try:
-        with torch.device("meta"):  # shapes alone
-            prepared = plan()
-    except (UserError, RuntimeError, TypeError):  # some models read values as they are built or run
+    prepared = None
+    with suppress(UserError, RuntimeError, TypeError), torch.device("meta"):  # some models read values
+        prepared = plan()
+    if prepared is None or prepared.plan.parameters <= _MOST_PARAMETERS_TO_TRY:
         prepared = plan()
     build_optimizer(resolved, prepared.model.module)
     return prepared.plan
