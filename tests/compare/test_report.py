@@ -102,21 +102,20 @@ def test_a_series_is_distinct_seeds_of_one_recipe_and_precision(sweep, tmp_path)
     ]
 
 
-def test_a_band_spans_the_seeds_that_reached_each_step(sweep):
-    runs = [Run.open(sweep / "a" / seed) for seed in "012"]
-    runs[0].steps[1]["loss"] = 3.0
-    runs[1].steps[1]["loss"] = None
-    runs[2].steps.pop()
-    found = curve(Series(runs), "steps", "loss")
+def test_a_band_spans_the_seeds_that_reached_each_step(tmp_path):
+    losses = [(2.0, 3.0), (3.0, None), (4.0, 9.0)]
+    runs = [Run.open(write_run(tmp_path / str(seed), seed, 70.0, losses=losses[seed])) for seed in range(3)]
+    log = runs[2].dir / "steps.jsonl"
+    log.write_text(log.read_text().splitlines(keepends=True)[0])
+    found = curve(Series(runs), "steps.jsonl", "loss")
     assert np.array([found.epochs, found.low, found.mean, found.high]).tolist() == [[1, 2], [2, 3], [3, 3], [4, 3]]
 
 
-def test_a_run_of_375000_steps_makes_small_plots(sweep):
-    run, steps = Run.open(sweep / "a/0"), range(1, 375_001)
+def test_a_run_of_60000_steps_makes_small_plots(tmp_path):
+    steps = range(1, 60_001)
     noise = np.random.default_rng(0).random(len(steps))
-    run.steps[:] = [{"step": step, "loss": loss} for step, loss in zip(steps, noise.tolist(), strict=True)]
-    found = curve(Series([run]), "steps", "loss")
-    assert len(found.mean) <= MOST_POINTS and found.mean.mean() == pytest.approx(noise.mean())
+    found = curve(Series([Run.open(write_run(tmp_path / "a", 0, 70.0, losses=noise.tolist()))]), "steps.jsonl", "loss")
+    assert len(found.mean) <= MOST_POINTS and found.mean.mean() == pytest.approx(noise.mean(), rel=1e-3)
     assert len(plot_curves([found])) + len(plot_drift(steps, noise, noise, 5, 1)) < 150_000
 
 

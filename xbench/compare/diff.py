@@ -9,13 +9,16 @@ from xbench.compare.causes import impact_of
 from xbench.compare.drift import Drift, drift
 from xbench.compare.effective import effective
 from xbench.compare.side import Comparable, Side, devices_of, in_turn, side_of
+from xbench.compare.sources import TEACHER, keys_of_the_same_weights, known_to_both
 from xbench.config.batching import steps_per_epoch
 from xbench.config.scaling import scale, short
 from xbench.config.schema import SETTINGS, flatten
 from xbench.config.switches import bf16_switch
+from xbench.rundir.run import EVALS, STEPS
 from xbench.words import counted
 
 CATEGORIES = {
+    "damage": "Damaged logs: these cannot show how the runs compare",
     "layout": "Not promised: the plan noted that these depend on the layout",
     "recipe": "Recipe: these change the result",
     "precision": "Precision: this changes the rounding",
@@ -48,16 +51,18 @@ class Diff:
 
 def diff(first: Comparable | Side, second: Comparable | Side) -> Diff:
     a, b = side_of(first), side_of(second)
-    findings = [*_recipe(a, b), *_parts(a, b), *_inputs(a, b), *_precision(a, b), *_environment(a, b)]
+    findings = [*_recipe(a, b), *_teacher(a, b), *_parts(a, b), *_inputs(a, b), *_precision(a, b), *_environment(a, b)]
     parted = drift(a, b)
     explained = any(finding.category == "recipe" for finding in findings)
     findings += [*_broken_promise(a, b, parted, weight=20 if explained else 101), *_execution(a, b)]
+    damage = list(_damage(a, b, parted))
+    findings += damage
     findings.sort(key=lambda finding: -finding.weight)
     causes = [finding for finding in findings if finding.category in ("layout", "recipe", "precision")]
-    agree = not causes and not (parted and parted.cause)
+    agree = not causes and not damage and not (parted and parted.cause)
     ours, theirs = _derived(a, b), _derived(b, a)
     derived = {name: [ours[name], theirs[name]] for name in ours if name in theirs}
-    return Diff(agree, _verdict(findings, causes, parted), findings, parted, derived)
+    return Diff(agree, _verdict(findings, causes, parted) + _teacher_caveat(a, b, parted), findings, parted, derived)
 
 
 def _verdict(findings: list[Finding], causes: list[Finding], parted: Drift | None) -> str:
@@ -70,7 +75,28 @@ def _verdict(findings: list[Finding], causes: list[Finding], parted: Drift | Non
         hint = "`xbench parity` names the module." if parted.cause == "arithmetic" else ""
         suspicion = f"Suspect: {suspects}." if suspects else ""
         return f"They have one recipe, yet differ in the {parted.cause}. {suspicion} {hint}".replace("  ", " ").strip()
+    if any(finding.category == "damage" for finding in findings):
+        return "They have one recipe, but a log is damaged, so it is unknown whether the runs agree."
     return "They agree." + (f" The environment differs: {suspects}." if suspects else "")
+
+
+def _teacher_caveat(a: Side, b: Side, parted: Drift | None) -> str:
+    distils = "none" not in (a.config.distill.kind, b.config.distill.kind)
+    is_unknown = TEACHER not in known_to_both(a.source_weights, b.source_weights)
+    if distils and is_unknown and parted and parted.cause == "arithmetic":
+        return " The teacher may have changed: a run from an earlier release has no hash of it."
+    return ""
+
+
+def _damage(a: Side, b: Side, parted: Drift | None) -> Iterator[Finding]:
+    for name, in_a, in_b in ((STEPS, a.steps.damage, b.steps.damage), (EVALS, a.last_eval.damage, b.last_eval.damage)):
+        if in_a or in_b:
+            why = "; ".join(f"in {side}'s, {damage}" for side, damage in (("A", in_a), ("B", in_b)) if damage)
+            x, y = ("damaged" if damage else "sound" for damage in (in_a, in_b))
+            yield Finding("damage", name, x, y, f"{why}. Restore it from a copy", 19)
+    if parted and parted.unchecked_damage:
+        why = f"{parted.unchecked_damage}. Training does not do that, so one of the two was probably altered"
+        yield Finding("damage", STEPS, "unchecked", "unchecked", why, 19)
 
 
 def _text(value: Any) -> str:
@@ -99,11 +125,11 @@ def _derived(side: Side, other: Side) -> dict[str, str]:
         values["steps"] = f"{train.epochs} x images // {train.global_batch}"
         values["images seen"] = f"{train.epochs} x images"
     if side.legs:
-        values["steps done"] = f"{len(side.steps):,}"
-    if side.last_eval:
+        values["steps done"] = f"{side.steps.last_step:,}"
+    if line := side.last_eval.line:
         for metric in side.metrics:
-            score = metric.format(side.last_eval.get(metric.name))
-            values[f"last {metric.label}"] = f"{score} at step {side.last_eval['step']:,}"
+            score = metric.format(line.get(metric.name))
+            values[f"last {metric.label}"] = f"{score} at step {line['step']:,}"
     return values
 
 
@@ -121,6 +147,8 @@ def _recipe(a: Side, b: Side) -> Iterator[Finding]:
     # A key that acts on one side only is worth a line if it was also written differently.
     one_sided = [key for key in raw_a if (key in x) != (key in y) and raw_a[key] != raw_b[key]]
     changed = [key for key in x if key in y and not _same(x[key], y[key])] + one_sided
+    moved = keys_of_the_same_weights(a, b)
+    changed = [key for key in changed if key not in moved]
     for key in changed:
         if key == "peak LR":
             yield _peak_lr(a, b, x[key], y[key])
@@ -131,7 +159,15 @@ def _recipe(a: Side, b: Side) -> Iterator[Finding]:
     for key in raw_a:
         spoken_for = key in changed or any(name in changed and key.startswith(p) for name, p in explained.items())
         if raw_a[key] != raw_b[key] and not spoken_for:
-            yield Finding("execution", key, _text(raw_a[key]), _text(raw_b[key]), "has no effect of its own here")
+            why = "both held the same weights" if key in moved else "has no effect of its own here"
+            yield Finding("execution", key, _text(raw_a[key]), _text(raw_b[key]), why)
+
+
+def _teacher(a: Side, b: Side) -> Iterator[Finding]:
+    x, y = (side.source_weights.get("teacher_weights_hash") for side in (a, b))
+    if x and y and x != y:
+        why = "the teacher had other weights, classes or normalisation, as when it has trained further"
+        yield Finding("recipe", "teacher's weights", x[:8], y[:8], why, 83)
 
 
 def _peak_lr(a: Side, b: Side, x: float, y: float) -> Finding:
@@ -173,7 +209,9 @@ def _inputs(a: Side, b: Side) -> Iterator[Finding]:
             yield Finding("recipe", f"{name} data", x, y, "images, labels or classes were changed", weight)
     sources = [(side.config.seed, side.parts.get("model"), side.data and side.data["classes"]) for side in (a, b)]
     explained = sources[0] != sources[1]
-    models = (replace(side.config.model, drop=0.0, drop_path=0.0, bn_group=None) for side in (a, b))
+    ignored: dict[str, Any] = {"drop": 0.0, "drop_path": 0.0, "bn_group": None}
+    ignored |= {"checkpoint": None} if "model.checkpoint" in keys_of_the_same_weights(a, b) else {}
+    models = (replace(side.config.model, **ignored) for side in (a, b))
     if a.initial_weights != b.initial_weights and not explained and next(models) == next(models):
         x, y = (str(side.initial_weights)[:8] for side in (a, b))
         why = "another file, image size or timm release is behind them"

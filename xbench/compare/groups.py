@@ -5,16 +5,19 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from xbench.compare.logs import read_evaluation
 from xbench.compare.numbers import parse_numbers, read_numbers
 from xbench.compare.side import in_turn
+from xbench.compare.sources import START, TEACHER, known_to_both
 from xbench.config.paths import expand_home
 from xbench.config.stored import is_run
 from xbench.errors import UserError
 from xbench.metrics import EMA_PREFIX, Metric
 from xbench.rundir.identity import identity, parts_of
-from xbench.rundir.run import Run
+from xbench.rundir.manifest import SourceWeights
+from xbench.rundir.run import EVALS, Run
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,17 @@ def find_runs(path: str | Path) -> list[Run]:
     return [Run.open(run) for run in folders]
 
 
-def experiment_of(run: Run) -> dict[str, Any]:
-    """All that seeds of one experiment must share. The count tells apart own models that have no fingerprint."""
-    shared = identity(run.config, run.manifest["data"], parts_of(run.legs))
+def experiments_differ_in(a: Run, b: Run) -> list[str]:
+    """What keeps two runs from being seeds of one experiment."""
+    hashes = known_to_both(a.manifest, b.manifest)
+    x, y = _experiment_of(a, hashes), _experiment_of(b, hashes)
+    return [key for key in x | y if x.get(key) != y.get(key)]
+
+
+def _experiment_of(run: Run, hashes: Sequence[str]) -> dict[str, Any]:
+    """The count tells apart own models that have no fingerprint."""
+    weights = cast(SourceWeights, {name: run.manifest.get(name) for name in hashes})
+    shared = identity(run.config, run.manifest["data"], parts_of(run.legs), weights)
     del shared["seed"]
     return shared | ({"the number of parameters": run.legs[-1]["plan"]["parameters"]} if "the model" in shared else {})
 
@@ -93,16 +104,20 @@ def score_runs(name: str, runs: Sequence[Run], metric: str | None = None, step: 
     """
     kept, last_lines, notes = [], [], []
     for run in sorted(runs, key=lambda run: run.config.seed):
-        lines = [line for line in run.evals if step in (None, line["step"])]
+        run.check_config()
+        evaluation = read_evaluation(run, step)
+        line = evaluation.line
         if step is None and run.status != "finished" and not run.stopped_by:
             notes.append(f"left out {run.dir}, which is not finished ({run.status})")
-        elif not lines:
+        elif evaluation.damage:
+            notes.append(f"left out {run.dir}, whose {EVALS} is damaged: {evaluation.damage}")
+        elif not line:
             notes.append(f"left out {run.dir}, which has no evaluation" + (f" at step {step}" if step else ""))
         else:
             kept.append(run)
-            last_lines.append(lines[-1])
+            last_lines.append(line)
             if step is None and run.stopped_by:
-                notes.append(f"{run.dir} counts as of step {lines[-1]['step']:,}, since {run.stopped_by} stopped it")
+                notes.append(f"{run.dir} counts as of step {line['step']:,}, since {run.stopped_by} stopped it")
     _check_seeds_of_one_recipe(kept)
     chosen = _metric(runs[0], metric) if runs else None
     values = [_score(run, line, chosen.name) for run, line in zip(kept, last_lines, strict=True) if chosen]
@@ -140,13 +155,15 @@ def _score(run: Run, line: dict[str, Any], metric: str) -> float:
 
 def _check_seeds_of_one_recipe(runs: Sequence[Run]) -> None:
     seen: dict[int, Run] = {}
+    first_with_hashes: dict[tuple[object, object], Run] = {}  # a run that has none matches any teacher at its path
     for run in runs:
-        first, recipe = experiment_of(runs[0]), experiment_of(run)
-        if keys := [key for key in first | recipe if first.get(key) != recipe.get(key)]:
-            raise UserError(
-                f"{runs[0].dir} and {run.dir} differ in {', '.join(keys)}, so they are not seeds of one recipe; "
-                "put one recipe on each side of --vs"
-            )
+        first_with_hashes.setdefault((run.manifest.get(TEACHER), run.manifest.get(START)), run)
+        for other in first_with_hashes.values():
+            if keys := experiments_differ_in(other, run):
+                raise UserError(
+                    f"{other.dir} and {run.dir} differ in {', '.join(keys)}, so they are not seeds of one recipe; "
+                    "put one recipe on each side of --vs"
+                )
         if twin := seen.get(run.config.seed):
             raise UserError(
                 f"{twin.dir} and {run.dir} both have seed {run.config.seed}, which would understate the noise; "

@@ -7,13 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from xbench.compare.logs import Evaluation, StepLog, read_evaluation, read_steps
 from xbench.config import Config, load_config, resolve
 from xbench.config.load import find_config
 from xbench.config.stored import is_run
 from xbench.metrics import Metric
 from xbench.rundir.identity import parts_of
-from xbench.rundir.manifest import DataRecord
-from xbench.rundir.run import Line, Run
+from xbench.rundir.manifest import DataRecord, SourceWeights
+from xbench.rundir.run import Run
 
 Comparable = str | Path | Run | Config
 
@@ -25,8 +26,9 @@ class Side:
     data: DataRecord | None = None
     initial_weights: str | None = None
     parts: Mapping[str, str] = field(default_factory=dict)  # the script's own, as `parts_of` describes them
-    steps: Sequence[Line] = ()
-    last_eval: Line | None = None
+    source_weights: SourceWeights = field(default_factory=lambda: SourceWeights())
+    steps: StepLog = field(default_factory=StepLog.of_lines)
+    last_eval: Evaluation = field(default_factory=lambda: Evaluation(None))
     metrics: Sequence[Metric] = ()
     imported_devices: int | None = None  # the world size that `xbench import` was given
 
@@ -68,6 +70,6 @@ def side_of(thing: "Comparable | Side") -> Side:
         world_size = re.search(rb"^\W*# world size: (\d+)", find_config(thing).read_bytes(), re.MULTILINE)
         return Side(config, imported_devices=int(world_size[1]) if world_size else None)
     run = thing if isinstance(thing, Run) else Run.open(thing)
-    manifest, last_eval = run.manifest, run.evals[-1] if run.evals else None
-    facts = manifest["data"], manifest["initial_weights_hash"], parts_of(run.legs)
-    return Side(resolve(run.config), run.legs, *facts, run.steps, last_eval, run.metrics)
+    run.check_config()
+    facts = run.manifest["data"], run.manifest["initial_weights_hash"], parts_of(run.legs), run.manifest
+    return Side(resolve(run.config), run.legs, *facts, read_steps(run), read_evaluation(run), run.metrics)

@@ -53,6 +53,7 @@ def make_recording(config: Config, steps: int) -> Recording:
             "leg": {**describe_environment(), "device": backend.details(), "plan": stepper.plan.summary()},
             "data": trainer.splits.describe(),
             "initial_weights": trainer.initial_weights,
+            "source_weights": {"teacher_weights_hash": trainer.teacher_weights},
             "steps": lines,
             "sensitivity": {
                 part: {name: min(1.0, relative_error(value, moved[name])) for name, value in values.items()}

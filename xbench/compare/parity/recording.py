@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from xbench.compare.logs import StepLog
 from xbench.compare.side import Side
 from xbench.config import Config, override
 from xbench.errors import UserError
@@ -20,12 +21,19 @@ class Recording:
 
     outputs: dict[str, Tensor]
     gradients: dict[str, Tensor]
-    facts: dict[str, Any]  # config, leg, data, initial_weights, steps, sensitivity, one_flip, fragile
+    facts: dict[str, Any]  # config, leg, data, initial_weights, source_weights, steps, sensitivity, one_flip, fragile
 
     def side(self) -> Side:
         facts = self.facts
         config = override(Config(), facts["config"])
-        return Side(config, [facts["leg"]], facts["data"], facts["initial_weights"], steps=facts["steps"])
+        return Side(
+            config,
+            [facts["leg"]],
+            facts["data"],
+            facts["initial_weights"],
+            source_weights=facts.get("source_weights", {}),
+            steps=StepLog.of_lines(facts["steps"]),
+        )
 
     def write(self, path: Path) -> None:
         parts = {"outputs": self.outputs, "gradients": self.gradients}

@@ -1,22 +1,23 @@
 """The report's sections: results, curves, differences and the record of each run."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from xbench.compare.diff import Diff, diff
 from xbench.compare.groups import Group, are_paired, precision_of, score_runs
+from xbench.compare.logs import read_evaluation
 from xbench.compare.report.markup import Markup, facts, join, table, tag
 from xbench.compare.report.plots import line_style, plot_curves, plot_drift
-from xbench.compare.report.series import Series, closest_pair, curve, sort_into_series
+from xbench.compare.report.series import Outline, Series, closest_pair, curve, sort_into_series
 from xbench.compare.side import devices_of, in_turn
 from xbench.compare.stats import DEFAULT_LEVEL, DIFFERENT, compare, summarise
 from xbench.config import dump_config
 from xbench.metrics import LOSS, Metric, describe_scores
 from xbench.rundir.identity import parts_of
-from xbench.rundir.run import Run
+from xbench.rundir.run import EVALS, STEPS, TIMING, Run
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -24,11 +25,11 @@ _HEAD = Markup(
 )
 
 _CURVES = (
-    ("Training loss", "steps", "loss"),
-    ("Learning rate", "steps", "lr"),
-    ("Evaluation loss", "evals", "loss"),
-    ("Gradient norm", "steps", "grad_norm"),
-    ("Images per second", "timing", "images_per_s"),
+    ("Training loss", STEPS, "loss"),
+    ("Learning rate", STEPS, "lr"),
+    ("Evaluation loss", EVALS, "loss"),
+    ("Gradient norm", STEPS, "grad_norm"),
+    ("Images per second", TIMING, "images_per_s"),
 )
 
 
@@ -39,11 +40,16 @@ def render(runs: Sequence[Run], title: str = "xbench report") -> str:
     body = tag(
         "body",
         tag("h1", title),
+        *_damage(series),
         _results(series),
         _curves(series),
         *(_difference(series, index) for index in range(1, len(series))),
         tag("h2", "Runs"),
-        *(_run_section(run, index) for index, each in enumerate(series) for run in each.runs),
+        *(
+            _run_section(run, outline, index)
+            for index, each in enumerate(series)
+            for run, outline in zip(each.runs, each.outlines, strict=True)
+        ),
     )
     head = tag("head", _HEAD, tag("title", title), tag("style", style))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
@@ -52,6 +58,13 @@ def render(runs: Sequence[Run], title: str = "xbench report") -> str:
 def _label(index: int, name: object) -> Markup:
     colour, _, dashes = line_style(index)
     return join([tag("span", class_="swatch", style=f"border-top: 3px {dashes} {colour}"), name])
+
+
+def _damage(series: Sequence[Series]) -> Iterator[Markup]:
+    for each in series:
+        for run, outline in zip(each.runs, each.outlines, strict=True):
+            for name, damage in outline.damage.items():
+                yield tag("p", tag("strong", f"{run.dir / name} is damaged"), f": {damage}. Its curves may be wrong.")
 
 
 def _results(series: Sequence[Series]) -> Markup:
@@ -106,7 +119,7 @@ def _figure(caption: str, svg: str) -> Markup:
 def _curves(series: Sequence[Series]) -> Markup:
     metrics = {metric.name: metric for each in series for metric in each.runs[0].metrics if metric.name != LOSS.name}
     averaged = [each.runs[0].metrics[0].of_ema() for each in series]
-    scores = dict.fromkeys((_caption(metric), "evals", metric.name) for metric in (*metrics.values(), *averaged))
+    scores = dict.fromkeys((_caption(metric), EVALS, metric.name) for metric in (*metrics.values(), *averaged))
     figures = []
     for caption, log, field in (*scores, *_CURVES):
         curves = [curve(each, log, field) for each in series]
@@ -134,16 +147,17 @@ def _difference(series: Sequence[Series], index: int) -> Markup:
 
 def _drift(result: Diff, index: int) -> str:
     drift = result.drift
-    if drift is None or not drift.steps:
+    if drift is None or not len(drift.steps):
         return ""
     parted = drift.first_step if drift.cause else None  # rounding alone is not a parting
     return _figure("Drift", plot_drift(drift.steps, drift.loss_gap, drift.allowed, parted, index))
 
 
-def _run_section(run: Run, index: int) -> Markup:
+def _run_section(run: Run, outline: Outline, index: int) -> Markup:
     total = run.legs[-1]["plan"]["total_steps"]
-    progress = f"{run.status} at step {run.steps[-1]['step'] if run.steps else 0:,} of {total:,}"
-    score = f", {describe_scores(run.evals[-1], run.metrics)}" if run.evals else ""
+    progress = f"{run.status} at step {outline.last_step:,} of {total:,}"
+    last = read_evaluation(run).line
+    score = f", {describe_scores(last, run.metrics)}" if last else ""
     return tag(
         "section",
         tag("h3", _label(index, run.dir)),

@@ -7,6 +7,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from xbench.compare.report.series import MOST_POINTS, Curve, Values
 
@@ -33,9 +34,7 @@ def plot_curves(curves: Sequence[Curve | None]) -> str:
     return _svg(figure)
 
 
-def plot_drift(
-    steps: Sequence[int], gaps: Sequence[float], allowed: Sequence[float], first_step: int | None, index: int
-) -> str:
+def plot_drift(steps: ArrayLike, gaps: ArrayLike, allowed: ArrayLike, first_step: int | None, index: int) -> str:
     figure, axes = _figure("step")
     x = _span_maxima(steps)
     axes.plot(x, _span_maxima(allowed), color=_GREY, linestyle="--", linewidth=1, label="what rounding explains")
@@ -48,7 +47,7 @@ def plot_drift(
     return _svg(figure)
 
 
-def _span_maxima(values: Sequence[float]) -> Values:
+def _span_maxima(values: ArrayLike) -> Values:
     """The largest in each short span, so that thinning a long run hides no spike."""
     array = np.array(values, dtype=float)
     array[np.isinf(array)] = np.nan

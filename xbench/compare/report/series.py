@@ -3,23 +3,40 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xbench.compare.groups import experiment_of, precision_of
+from xbench.compare.columns import Columns, read_columns
+from xbench.compare.groups import experiments_differ_in, precision_of
+from xbench.compare.logs import garbled, read_evaluation, read_steps
 from xbench.compare.side import devices_of, in_turn
-from xbench.rundir.run import Run
+from xbench.rundir.run import EVALS, STEPS, TIMING, Run
 
 MOST_POINTS = 300  # in a curve, so that the page stays small however long the run
+_FINE_POINTS = 100 * MOST_POINTS  # of each run, so that many long runs fit in memory at once
 
 Values = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
+class Outline:
+    """What the page needs of one run's logs."""
+
+    logs: dict[str, Columns]  # by the log's name, thinned
+    last_step: int
+    damage: dict[str, str]  # by the log's name
+
+
+@dataclass(frozen=True)
 class Series:
     runs: list[Run]
+
+    @cached_property
+    def outlines(self) -> list[Outline]:
+        span = max(run.saved_step for run in self.runs) // _FINE_POINTS + 1
+        return [_outline(run, span) for run in self.runs]
 
     @property
     def name(self) -> str:
@@ -45,8 +62,7 @@ def sort_into_series(runs: Sequence[Run]) -> list[Series]:
     series: list[Series] = []
     for run in runs:
         for candidate in series:
-            is_new_seed = all(other.config.seed != run.config.seed for other in candidate.runs)
-            if is_new_seed and _experiment(candidate.runs[0]) == _experiment(run):
+            if all(_are_seeds_of_one_series(other, run) for other in candidate.runs):
                 candidate.runs.append(run)
                 break
         else:
@@ -61,8 +77,8 @@ def closest_pair(a: Series, b: Series) -> tuple[Run, Run]:
 
 
 def curve(series: Series, log: str, field: str) -> Curve | None:
-    """The mean and range over seeds of one field of `steps`, `evals` or `timing`, averaged over short spans."""
-    points = [_points(getattr(run, log), field) for run in series.runs]
+    """The mean and range over seeds of one field of a log, averaged over short spans."""
+    points = [_points(outline.logs[log], field) for outline in series.outlines]
     steps = np.unique(np.concatenate([logged_steps for logged_steps, _ in points]))
     if not len(steps):
         return None
@@ -75,15 +91,42 @@ def curve(series: Series, log: str, field: str) -> Curve | None:
     return Curve(epochs, np.nanmean(table, axis=0), np.nanmin(table, axis=0), np.nanmax(table, axis=0))
 
 
-def _experiment(run: Run) -> tuple[Any, ...]:
-    hardware = in_turn(f"{devices_of(leg)} ({leg['plan']['backend']})" for leg in run.legs)
-    return experiment_of(run), precision_of(run), hardware
+def _are_seeds_of_one_series(a: Run, b: Run) -> bool:
+    return a.config.seed != b.config.seed and _setup(a) == _setup(b) and not experiments_differ_in(a, b)
 
 
-def _points(lines: list[dict[str, Any]], field: str) -> tuple[Values, Values]:
-    steps = np.array([line["step"] for line in lines], dtype=float)
-    values = np.array([line.get(field) for line in lines], dtype=float)
-    return steps[np.isfinite(values)], values[np.isfinite(values)]
+def _setup(run: Run) -> tuple[str, str]:
+    return precision_of(run), in_turn(f"{devices_of(leg)} ({leg['plan']['backend']})" for leg in run.legs)
+
+
+def _outline(run: Run, span: int) -> Outline:
+    steps = read_steps(run)
+    del steps.columns["batch_hash"]
+    logs = {STEPS: _thinned(steps.columns, span)}
+    damage = {STEPS: steps.damage, EVALS: read_evaluation(run).damage}
+    scores = [name for metric in run.metrics for name in (metric.name, metric.of_ema().name)]
+    for name, fields in ((EVALS, scores), (TIMING, ["images_per_s"])):
+        parsed = read_columns(run.dir / name, fields, required=False)
+        logs[name] = _thinned(parsed.columns, span)
+        damage[name] = damage.get(name) or garbled(parsed.first_garbled)
+    return Outline(logs, steps.last_step, {name: flaw for name, flaw in damage.items() if flaw})
+
+
+def _thinned(columns: Columns, span: int) -> Columns:
+    """Each field's mean over every `span` steps."""
+    numbers = (columns["step"] - 1) // span
+    present = np.unique(numbers)
+    rows = present.searchsorted(numbers)
+    thinned: Columns = {"step": (present + 1) * span}
+    for name in columns.keys() - {"step"}:
+        finite = np.isfinite(columns[name])
+        thinned[name] = _means(rows[finite], columns[name][finite], len(present))
+    return thinned
+
+
+def _points(columns: Columns, field: str) -> tuple[Values, Values]:
+    values = columns.get(field, np.full(len(columns["step"]), np.nan))
+    return columns["step"][np.isfinite(values)].astype(float), values[np.isfinite(values)]
 
 
 def _means(spans: NDArray[np.int64], values: Values, count: int) -> Values:
