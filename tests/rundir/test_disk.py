@@ -1,12 +1,14 @@
 """A bad moment of the disk costs nothing, and is never taken for a bad file."""
 
 import errno
+import io
 import os
 import resource
 import shutil
 import signal
 import threading
 import time
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ import pytest
 from tests.rundir.support import assert_same_logs, checkpoint, contents, quick
 from tests.support import Child, assert_same_bits
 from xbench import Observer, Run, RunError, UserError
+from xbench.cli import main
 from xbench.model.weights import read_weights
 
 
@@ -68,6 +71,22 @@ def leave_room(size, seconds=None):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     if seconds:
         threading.Timer(seconds, resource.setrlimit, (resource.RLIMIT_FSIZE, before)).start()
+
+
+def export_onto_a_full_disk(folder):
+    leave_room(10_000)
+    with redirect_stderr(io.StringIO()) as errors:
+        return main(["export", str(folder), "-o", str(folder.with_name("out"))]), errors.getvalue()
+
+
+def test_an_export_onto_a_full_disk_gets_one_message(folder):
+    status, errors = Child(export_onto_a_full_disk, folder).result()
+    assert status == 2 and errors.startswith("xbench: error: cannot write") and not folder.with_name("out").exists()
+
+
+def test_a_path_that_cannot_be_looked_at_gets_one_message(capsys):
+    assert main(["train", f"run.dir={'x' * 300}"]) == 2
+    assert os.strerror(errno.ENAMETOOLONG) in capsys.readouterr().err
 
 
 def train_through_bad_moments(folder):

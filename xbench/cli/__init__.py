@@ -66,6 +66,11 @@ def _run_and_report(argv: list[str]) -> int:
     except XbenchError as error:
         print(f"xbench: error: {error}", file=sys.stderr)
         return error.exit_status
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"xbench: error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
+        return UserError.exit_status
     except KeyboardInterrupt:
         return 130
 

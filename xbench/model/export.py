@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from safetensors import SafetensorError
 from timm.models._hub import save_for_hf
 
 from xbench.errors import UserError
@@ -23,5 +24,5 @@ def export_model(trained: Trained, folder: Path) -> None:
     try:
         with atomic_folder(folder) as partial:
             save_for_hf(trained.module, str(partial), labels, safe_serialization=True, data_config=preprocessing)
-    except OSError as error:
+    except (OSError, SafetensorError) as error:  # safetensors wraps the errors of its writes
         raise UserError(f"cannot write {folder}: {error}") from error
