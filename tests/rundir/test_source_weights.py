@@ -1,5 +1,6 @@
 """A teacher, and the weights that a run starts from, are known by their content."""
 
+import json
 import os
 import shutil
 
@@ -66,3 +67,10 @@ def test_the_starting_weights_may_move_and_a_change_is_named(folder, straight, t
         tune(straight.dir, 3)
     shutil.copytree(straight.dir, moved, dirs_exist_ok=True)
     assert f"warning: model.checkpoint={moved} has changed" in tune(moved, 3)
+
+
+def test_a_run_without_a_hash_of_its_teacher_resumes_and_gains_one(folder, tmp_path):
+    run = student(tmp_path / "student", folder, 1)
+    older = {key: value for key, value in run.manifest.items() if key != "teacher_weights_hash"}
+    (run.dir / "manifest.json").write_text(json.dumps(older))
+    assert student(run.dir, folder, 2).manifest["teacher_weights_hash"] == run.manifest["teacher_weights_hash"]
