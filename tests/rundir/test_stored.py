@@ -225,10 +225,11 @@ class Masked(nn.Module):
 
 
 def test_a_constant_infinity_is_saved(tmp_path):
-    train(tmp_path / "resumed", "train.stop_at_step=1", model=Masked)
-    resumed = train(tmp_path / "resumed", "train.stop_at_step=2", model=Masked)
+    ema = "train.ema_decay=0.9"
+    train(tmp_path / "resumed", ema, "train.stop_at_step=1", model=Masked)
+    resumed = train(tmp_path / "resumed", ema, "train.stop_at_step=2", model=Masked)
     assert resumed.weights()["mask"].tolist() == [0, -torch.inf]
-    assert_same_bits(resumed, train(tmp_path / "straight", "train.stop_at_step=2", model=Masked))
+    assert_same_bits(resumed, train(tmp_path / "straight", ema, "train.stop_at_step=2", model=Masked))
 
 
 @pytest.mark.parametrize(("name", "entry", "value"), [("mask", 1, "nan"), ("mask", 0, "-inf"), ("other", 0, "inf")])

@@ -28,7 +28,9 @@ def build_model(config: Config, classes: Sequence[str] | None, *, load: bool = T
     if classes and settings.num_classes and settings.num_classes < len(classes):
         raise UserError(f"model.num_classes={settings.num_classes}, but the data has {len(classes)} classes; unset it")
     outputs = settings.num_classes or (len(classes) if classes else None)
-    weights = read_weights(settings.checkpoint, settings.checkpoint_ema) if load and settings.checkpoint else None
+    weights = None
+    if load and settings.checkpoint:
+        weights = read_weights(settings.checkpoint, settings.checkpoint_ema, config.run.retry_seconds)
     notes = []
 
     def create() -> nn.Module:

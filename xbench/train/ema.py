@@ -1,5 +1,7 @@
 """The exponential moving average of a model's weights and buffers."""
 
+from copy import deepcopy
+
 import torch
 from torch import Tensor, nn
 
@@ -15,15 +17,19 @@ def ema_decay_at(step: int, decay: float, warmup: bool) -> float:
 
 
 class Ema:
-    def __init__(self, module: nn.Module, model: nn.Module, decay: float, warmup: bool, backend: Backend) -> None:
-        """`module` starts as a copy of `model`, on the same device."""
-        self.module = module.eval().requires_grad_(False)
+    def __init__(self, model: nn.Module, decay: float, warmup: bool, backend: Backend) -> None:
+        """`model` is still on the CPU. Call `follow` once it has been placed."""
+        # An average of infinities, as in a mask, is NaN.
+        self._infinite = {name for name, tensor in module_tensors(model).items() if tensor.isinf().any()}
+        self.module = backend.place(deepcopy(model)).eval().requires_grad_(False)
         self._decay, self._warmup, self._backend = decay, warmup, backend
-        self._averages, self._currents = module_tensors(module), module_tensors(model)
-        stored = set(module.state_dict(keep_vars=True).values())
+
+    def follow(self, model: nn.Module) -> None:
+        self._averages, self._currents = module_tensors(self.module), module_tensors(model)
+        stored = set(self.module.state_dict(keep_vars=True).values())
         names = [name for name, average in self._averages.items() if average in stored]
-        self._floats = [name for name in names if self._averages[name].is_floating_point()]
-        self._counters = [name for name in names if not self._averages[name].is_floating_point()]
+        self._floats = [n for n in names if self._averages[n].is_floating_point() and n not in self._infinite]
+        self._copied = [name for name in names if name not in self._floats]
 
     def share(self, step: int) -> float:
         """How far this step moves the average towards the weights."""
@@ -32,14 +38,14 @@ class Ema:
     @torch.no_grad()
     def update(self, step: int) -> None:
         self._backend.lerp(*self._pairs(self._floats), self.share(step))
-        if self._counters:
-            torch._foreach_copy_(*self._pairs(self._counters))
+        if self._copied:
+            torch._foreach_copy_(*self._pairs(self._copied))
 
     def updated(self, state: Tensors, share: Tensor | float) -> Tensors:
         """`update` as a function: the EMA's entries of the next state."""
         averages, currents = (TensorList(state[prefix + name] for name in self._floats) for prefix in (EMA, MODEL))
         moved = zip(self._floats, averages.towards(currents, share), strict=True)
-        return {EMA + name: value for name, value in moved} | {EMA + n: state[MODEL + n] for n in self._counters}
+        return {EMA + name: value for name, value in moved} | {EMA + n: state[MODEL + n] for n in self._copied}
 
     def _pairs(self, names: list[str]) -> tuple[list[Tensor], list[Tensor]]:
         return [self._averages[name] for name in names], [self._currents[name] for name in names]

@@ -1,7 +1,7 @@
 """Sampling every module's output and every parameter's gradient, the same way in any layout."""
 
 import math
-from collections import Counter
+from collections import ChainMap, Counter
 from functools import partial
 from typing import Any
 
@@ -61,11 +61,14 @@ def capture(stepper: Stepper, batch: Batch) -> tuple[dict[str, Tensor], dict[str
             hook.remove()
     passes = cut.passes[backend.world.rank]
     wanted = set(np.linspace(0, cut.global_batch - 1, _SLOTS).astype(int).tolist())
-    local_outputs = []
+    local_outputs = {}
     for slots, kept in zip(passes, watch.passes[-len(passes) :], strict=True):
         rows = [row for row, slot in enumerate(slots) if slot in wanted]
-        local_outputs.append({name: backend.fetch_samples(values)[rows].numpy() for name, values in kept.items()})
-    parts = [part for rank in backend.world.gather(local_outputs) for part in rank]
+        local_outputs[slots.start, slots.stop] = {
+            name: backend.fetch_samples(kept[name])[rows].numpy() for name in kept
+        }
+    by_slots = ChainMap(*backend.world.gather(local_outputs))
+    parts = [by_slots[slots] for slots in sorted(by_slots)]
     outputs = {name: torch.from_numpy(np.concatenate([part[name] for part in parts])) for name in parts[0]}
 
     named = {name: p.grad for name, p in reversed(list(stepper.model.named_parameters())) if p.grad is not None}
