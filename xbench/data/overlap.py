@@ -25,7 +25,8 @@ def overlap_notes(train: Source, val: Source | None) -> list[str]:
     if not (isinstance(train, IndexedSource) and isinstance(val, IndexedSource)):
         return []
     train_keys, val_keys = _keys(train.index), _keys(val.index)
-    suspects = np.flatnonzero(np.isin(val_keys, train_keys))
+    ordered = np.sort(train_keys)  # np.isin takes many times as long
+    suspects = np.flatnonzero(ordered.take(ordered.searchsorted(val_keys), mode="clip") == val_keys)
     compared = suspects[:: max(1, -(-len(suspects) // _COMPARED_FILES))].tolist()
     twins = {index: _twin(train, val, index, np.flatnonzero(train_keys == val_keys[index])) for index in compared}
     shared = [(index, twin) for index, twin in twins.items() if twin is not None]
