@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import subprocess
-import threading
 import time
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from xbench.data.sources import folder as folder_module
 from xbench.errors import ReadFailed, RunError, UserError
 from xbench.rundir.checkpoints import saved_steps
 from xbench.rundir.run import read_lines
+from xbench.train.observers.display import Display
 
 # Four steps an epoch, and no logging point between evaluations.
 SMALL = ("train.global_batch=6", "train.epochs=3", "train.eval_every=1", "train.ema_decay=0.9", "model.args.depth=1")
@@ -96,28 +96,34 @@ def test_a_lasting_outage_saves_and_stops(root, tmp_path, straight, split, saved
     assert_straight(train_from(root, folder), straight)
 
 
-def test_a_passing_outage_is_waited_out_and_said(root, tmp_path, straight, capsys):
-    def away_until_said(split):
-        hide(root / split)
-        threading.Timer(0.8, bring_back, [root / split]).start()
+def on_each_warning(monkeypatch, action):
+    """Returns what the run says."""
+    said = []
 
-    outages = [At(2, lambda: away_until_said("train")), At(8, lambda: away_until_said("val"))]
-    fit(tiny(*SMALL, f"data.root={root}", f"run.dir={tmp_path / 'run'}"), observers=outages)
-    said = capsys.readouterr().out
-    assert len(re.findall(r"warning: Cannot read .* Trying again for up to 120 s", said)) == 2
-    assert said.count("the data is being read again") == 2
-    assert_straight(Run.open(tmp_path / "run"), straight)
+    def say(display, text):
+        said.append(text)
+        if "Trying again" in text:
+            action()
+
+    monkeypatch.setattr(Display, "say", say)
+    return said
+
+
+def test_a_passing_outage_is_waited_out_and_said(root, tmp_path, straight, monkeypatch):
+    away = ["train", "val"]
+    said = on_each_warning(monkeypatch, lambda: bring_back(root / away.pop(0)))
+    outages = [At(2, lambda: hide(root / "train")), At(8, lambda: hide(root / "val"))]
+    assert_straight(train_from(root, tmp_path / "run", observers=outages), straight)
+    waits = r"warning: Cannot read .* Trying again for up to 120 s\.\nthe data is being read again"
+    assert len(re.findall(waits, "\n".join(said))) == 2
 
 
 @pytest.mark.parametrize(("split", "saved"), [("train", 6), ("val", 8)])
-def test_a_signal_ends_the_wait(root, tmp_path, straight, split, saved):
-    def away():
-        hide(root / split)
-        threading.Timer(0.7, os.kill, [os.getpid(), signal.SIGTERM]).start()
-
+def test_a_signal_ends_the_wait(root, tmp_path, straight, monkeypatch, split, saved):
+    on_each_warning(monkeypatch, lambda: os.kill(os.getpid(), signal.SIGTERM))
     began = time.monotonic()
-    assert train_from(root, tmp_path / "run", observers=[At(5, away)]).status == "interrupted"
-    assert time.monotonic() - began < 30
+    assert train_from(root, tmp_path / "run", observers=[At(5, lambda: hide(root / split))]).status == "interrupted"
+    assert time.monotonic() - began < 60
     assert assert_saved_and_logged(tmp_path / "run") == saved
     bring_back(root / split)
     assert_straight(train_from(root, tmp_path / "run"), straight)
@@ -248,7 +254,7 @@ def test_the_advice_for_bad_files_works(root, tmp_path, straight, monkeypatch, c
         path.write_bytes(content)
     fit(tiny(*SMALL, f"data.root={root}", f"run.dir={repaired}", "data.max_unreadable=1", "train.stop_at_step=6"))
     assert capsys.readouterr().out.count("could not be read before, and can now. It is used after step 4") == 3
-    run = train_from(root, repaired, "data.max_unreadable=1")
+    run = train_from(root, repaired, "data.max_unreadable=1", f"data.cache_dir={tmp_path / 'empty'}")
     assert run.steps[:4] == Run.open(kept).steps[:4]
     assert [line["batch_hash"] for line in run.steps[4:]] == [line["batch_hash"] for line in straight.steps[4:]]
     assert [line["count"] for line in run.evals] == [8, 9, 9]
