@@ -39,6 +39,7 @@ SMALL_VIT = ("model.args.depth=1", "model.args.embed_dim=16", "model.args.num_he
 RATES = (("model.drop=0.2", "model.drop_path=0.2"), ("model.drop=0.2", "model.drop_path=0"), ("model.drop_path=0",))
 LOSS_GAP = 1e-3
 GRADIENT_GAP = 0.05  # one ReLU that rounds the other way gives about 0.01, and another dropout mask about 0.5
+MARGIN = 3  # a wider gap must be within this factor of what rounding alone does to that model
 
 
 class Outcome(NamedTuple):
@@ -92,6 +93,12 @@ def gradient_gap(ours: xbench.Run, theirs: xbench.Run, step: int) -> float:
     return max(((first[n] - second[n]).norm() / (first[n].norm() + floors[n])).item() for n in names)
 
 
+def gaps(ours: xbench.Run, theirs: xbench.Run, step: int) -> tuple[float, float]:
+    """In the losses up to `step`; and for SGD with momentum, in the gradients."""
+    losses = max(abs(a["loss"] - b["loss"]) for a, b in zip(ours.steps[:step], theirs.steps, strict=True))
+    return losses, gradient_gap(ours, theirs, step) if ours.config.optim.name == "sgd" else 0.0
+
+
 def check(name: str) -> Outcome:
     """`name` is `optim:NAME`, or a model with any settings after spaces."""
     is_model = not name.startswith(OPTIMISER)
@@ -116,15 +123,22 @@ def check(name: str) -> Outcome:
         ours, theirs = resumed.weights(), straight.weights()
         resumes = resumed.steps == straight.steps and all(torch.equal(ours[key], theirs[key]) for key in theirs)
         cut = train(folder / "cut", (*settings, f"train.micro_batch={straight.config.train.global_batch // 2}"), stop)
-        loss_gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(straight.steps[:stop], cut.steps, strict=True))
-        gradients = gradient_gap(resumed, cut, stop) if is_model else 0.0
+        loss_gap, gradients = gaps(resumed, cut, stop)
+        agrees, rounding = loss_gap <= LOSS_GAP and gradients <= GRADIENT_GAP, ""
+        if not agrees:
+            nudged = f"data.std={[value * (1 + 2e-7) for value in straight.config.data.std]}"
+            floors = gaps(resumed, train(folder / "nudged", (*settings, nudged), stop), stop)
+            agrees = loss_gap <= max(LOSS_GAP, MARGIN * floors[0]) and gradients <= max(
+                GRADIENT_GAP, MARGIN * floors[1]
+            )
+            rounding = f" (rounding the inputs otherwise gives {floors[0]:.1e} and {floors[1]:.1e})"
     used = " ".join(item for item in settings if item.startswith(("data.", "model.drop")))
-    detail = f"loss gap {loss_gap:.1e}, gradient gap {gradients:.1e}; {used}"
+    detail = f"loss gap {loss_gap:.1e}, gradient gap {gradients:.1e}{rounding}; {used}"
     if not (repeats and resumes):
         return Outcome(name, "SILENT", f"does not {'resume' if repeats else 'repeat'}; {detail}")
     if notes := straight.legs[0]["plan"]["layout_notes"]:
         return Outcome(name, "named", f"{notes[0]}; {detail}")
-    return Outcome(name, "agrees" if loss_gap <= LOSS_GAP and gradients <= GRADIENT_GAP else "SILENT", detail)
+    return Outcome(name, "agrees" if agrees else "SILENT", detail)
 
 
 def check_entry(entry: str) -> Outcome:

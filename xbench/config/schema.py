@@ -153,11 +153,13 @@ class DataConfig:
     )
     max_pixels: int = execution(
         100_000_000,
-        "A larger image counts as unreadable.",
+        "A larger image counts as unreadable. A run does not resume with a limit that would change its batches.",
         POSITIVE,
         caveat="harmless unless an image lies between the two limits; a run's unreadable.jsonl would name it",
     )
-    max_unreadable: int = execution(10, "More unreadable training files than this end the run.", NON_NEGATIVE)
+    max_unreadable: int = execution(
+        10, "With more unreadable training files than this, the run saves and stops.", NON_NEGATIVE
+    )
 
 
 @dataclass(frozen=True)
