@@ -23,6 +23,7 @@ from xbench.rundir import Run
 from xbench.rundir.disk import read_patiently
 from xbench.rundir.identity import trained_legs
 from xbench.rundir.manifest import DataRecord, SplitRecord
+from xbench.rundir.run import Line
 from xbench.tasks import Task
 from xbench.train.parts import Parts
 from xbench.train.repairs import (
@@ -62,14 +63,32 @@ class Splits:
         return {"images": len(self[split]), "fingerprint": fingerprint_before_repairs(self[split], files)}
 
 
-def open_splits(config: Config, parts: Parts, *, inherit_names: bool = True) -> Splits:
-    """Open the data, and hold it against the run in `run.dir`, if that has trained.
+@dataclass(frozen=True)
+class History:
+    """What `run.dir` says about the data. Rank 0 reads it for all, since other hosts may not see that folder."""
 
-    Without `inherit_names`, a Subset's classes are numbered, not named as in the data set that it is part of.
-    """
+    trained: Run | None = None
+    bad_files: Sequence[tuple[BadFile, Line]] = ()
+    numbered_classes: bool = False  # the run knows its classes by number, and so must go on without their names
+
+
+def read_history(config: Config) -> History:
+    if not (config.run.dir and is_run(config.run.dir)):
+        return History()
+    read_patiently(expand_home(config.run.dir) / MANIFEST, Path.read_bytes, config.run.retry_seconds)
+    run = Run.open(config.run.dir)
+    by_number = bool(run.classes) and run.classes == numbered(len(run.classes))
+    if not run.saved_step:
+        return History(numbered_classes=by_number)
+    return History(run, logged_bad_files(run, config.run.retry_seconds), by_number)
+
+
+def open_splits(config: Config, parts: Parts, history: History) -> Splits:
+    """Open the data, and hold it against the run in `run.dir`, if that has trained."""
+    run, lines, inherit_names = history.trained, history.bad_files, not history.numbered_classes
     if (parts.train_set is None) != (parts.val_set is None):
         raise UserError("give both train_set and val_set, or neither")
-    if (run := _trained_run(config)) is None:
+    if run is None:
         return _open_both(config, parts, inherit_names)
     try:
         splits = _open_both(config, parts, inherit_names)
@@ -79,7 +98,6 @@ def open_splits(config: Config, parts: Parts, *, inherit_names: bool = True) -> 
             f"the data of {run.dir}, with its {images} for training, cannot be opened. If some of it is away for now, "
             f"resume when all is back. Otherwise: {error}"
         ) from error
-    lines = logged_bad_files(run, config.run.retry_seconds)
     listed_before = first_listings(lines)
     if parts.train_set is None and replace(splits, listed_before=listed_before).describe() != run.manifest["data"]:
         splits = _open_both(config, parts, inherit_names, relist=True)  # the cached list may be of a half-made copy
@@ -114,20 +132,6 @@ def _check_pixel_limit(config: ResolvedConfig, splits: Splits, run: Run) -> None
                 f"{split} image {name} would {'become' if new < old else 'no longer be'} unreadable. Resume with "
                 f"data.max_pixels={old}, or choose a new run.dir and add model.checkpoint={run.dir}"
             )
-
-
-def _trained_run(config: Config) -> Run | None:
-    if not (config.run.dir and is_run(config.run.dir)):
-        return None
-    read_patiently(expand_home(config.run.dir) / MANIFEST, Path.read_bytes, config.run.retry_seconds)
-    run = Run.open(config.run.dir)
-    return run if run.saved_step else None
-
-
-def began_with_numbered_classes(config: Config) -> bool:
-    """Whether `run.dir` holds a run that knows its classes by number, and so must go on without their names."""
-    classes = Run.open(config.run.dir).classes if config.run.dir and is_run(config.run.dir) else []
-    return bool(classes) and classes == numbered(len(classes))
 
 
 def declared_arrays(config: Config, task: Task | None) -> Callable[[int], Declaration] | None:

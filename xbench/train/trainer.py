@@ -31,7 +31,7 @@ from xbench.train.optimizer import build_optimizer, optimizer_class
 from xbench.train.parts import Parts
 from xbench.train.prepare import Prepared, prepare
 from xbench.train.schedule import Schedule
-from xbench.train.splits import Splits, began_with_numbered_classes, open_root, open_splits
+from xbench.train.splits import Splits, open_root, open_splits, read_history
 from xbench.train.stepper import Stepper
 
 _NO_PARTS = Parts()
@@ -77,9 +77,7 @@ class Trainer:
 
     @cached_property
     def splits(self) -> Splits:
-        own_data, world = self.parts.train_set is not None, self.backend.world
-        numbered = own_data and world.from_main(lambda: began_with_numbered_classes(self.config))
-        return open_splits(self.config, self.parts, inherit_names=not numbered)
+        return open_splits(self.config, self.parts, self.backend.world.from_main(lambda: read_history(self.config)))
 
     @cached_property
     def own_model(self) -> Built | None:
