@@ -1,109 +1,82 @@
-"""Kill a run with SIGKILL at seeded random moments, resume it each time, and compare it with a straight run.
+"""Strike runs with seeded faults, resume them, and compare each with a straight run. It needs Linux.
 
-python scripts/kill_and_resume.py [--kills 20] [--seed 0] [key=value ...]
+python scripts/kill_and_resume.py [--trials 30 | --trial N ... | --kills N] [--seed 0] [--dir DIR] [key=value ...]
 """
 
 import argparse
-import itertools
-import multiprocessing
 import os
-import random
-import signal
 import sys
 import tempfile
+import textwrap
 import time
+from collections import Counter
 from pathlib import Path
-from typing import Any
 
-from xbench import Run, fit, load_config
-from xbench.rundir.tensors import digest
+sys.path.insert(0, str(Path(__file__).parents[1]))
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The same HLO passes, but less polished machine code: a quarter of the compile time.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 
-SETTINGS = [
-    "device.backend=cpu",
-    "device.threads=1",
-    "data.workers=0",
-    "model.args={depth: 1, embed_dim: 32, patch_size: 14}",
-    "model.drop=0.1",
-    "train.global_batch=200",
-    "train.epochs=6",
-    "train.eval_every=1",
-    "train.ema_decay=0.99",
-    "schedule.warmup_epochs=0.5",
-    "run.checkpoint_steps=4",
-    "run.log_every=1",
-]
+from scripts.fault_test.faults import FAULTS
+from scripts.fault_test.leg import CONTEXT, ONE_PROCESS
+from scripts.fault_test.trials import LAYOUTS, Bench, Trial, numbered_trial
+from xbench.files import is_taken
 
 
-def _train(folder: Path, settings: list[str]) -> None:
-    fit(load_config(None, [*settings, f"run.dir={folder}"]), quiet=True)
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--trials", type=positive, default=30, metavar="N", help="run trials 1 to N (default: 30)")
+    which.add_argument("--trial", type=positive, action="append", metavar="N", help="run this trial; may be repeated")
+    which.add_argument("--kills", type=positive, metavar="N", help="one trial of N SIGKILLs, half of them in a save")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dir", type=Path, help="a new folder in which to keep the runs")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    args = parser.parse_args()
+    if args.dir and is_taken(args.dir):
+        parser.error(f"--dir {args.dir} is not empty")
+    return args
 
 
-def _logged_steps(folder: Path) -> int:
-    log = folder / "steps.jsonl"
-    return log.read_bytes().count(b"\n") if log.exists() else 0
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
 
-def _train_until_a_save(folder: Path, settings: list[str], step: int, file_pattern: str) -> None:
-    """From `step` on, die with such a file half written. A kill from outside could come too late for that."""
-
-    def die_before_the_rename(event: str, args: tuple[Any, ...]) -> None:
-        if event == "os.rename" and Path(args[1]).match(file_pattern) and _logged_steps(folder) >= step:
-            os.truncate(args[0], os.path.getsize(args[0]) // 2)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(die_before_the_rename)
-    _train(folder, settings)
+def chosen_trials(args: argparse.Namespace) -> list[Trial]:
+    if args.kills:
+        kills = [("SIGKILL", "SIGKILL in a save")[index % 2] for index in range(args.kills)]
+        return [Trial(f"seed-{args.seed}-kills", ONE_PROCESS, kills)]
+    return [numbered_trial(number, args.seed) for number in dict.fromkeys(args.trial or range(1, args.trials + 1))]
 
 
-def kill_repeatedly(folder: Path, settings: list[str], kills: int, seed: int) -> dict[str, int]:
-    """Every other kill is in a save. Returns how many kills landed, and how many in a save."""
-    context, draws = multiprocessing.get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(["xbench.train.fit"])
-    saved_files = itertools.cycle(["step-*.safetensors", "weights.safetensors"])
-    report = {"kills": 0, "during_a_save": 0}
-    for attempt in range(kills):
-        step = _logged_steps(folder) + draws.randint(2, 10)
-        if attempt % 2:
-            process = context.Process(target=_train_until_a_save, args=(folder, settings, step, next(saved_files)))
-            process.start()
-        else:
-            process = context.Process(target=_train, args=(folder, settings))
-            process.start()
-            while process.is_alive() and _logged_steps(folder) < step:
-                time.sleep(0.002)
-            time.sleep(draws.uniform(0, 0.1))
-            process.kill()
-        process.join()
-        report["kills"] += process.exitcode == -signal.SIGKILL
-        report["during_a_save"] += any(folder.rglob(f".*.safetensors.{process.pid}.*.partial"))
-    process = context.Process(target=_train, args=(folder, settings))
-    process.start()
-    process.join()
-    return report
+def print_counts(struck: Counter[tuple[str, str]]) -> None:
+    print(f"\n{'faults that struck':<30}" + "".join(f"{layout.name:>13}" for layout in LAYOUTS))
+    for kind in FAULTS:
+        print(f"{kind:<30}" + "".join(f"{struck[kind, layout.name]:>13}" for layout in LAYOUTS))
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("overrides", nargs="*")
-    args = parser.parse_args()
-    settings = [*SETTINGS, *args.overrides]
+    args = parse()
+    CONTEXT.set_forkserver_preload(["__main__", "xbench.train.fit", "xbench.data.augment.kernels"])
+    trials, passed, began = chosen_trials(args), 0, time.monotonic()
+    struck: Counter[tuple[str, str]] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
-        report = kill_repeatedly(Path(scratch, "killed"), settings, args.kills, args.seed)
-        _train(Path(scratch, "straight"), settings)
-        killed, straight = (Run.open(Path(scratch, name)) for name in ("killed", "straight"))
-        checks = {
-            "every kill landed": report["kills"] == args.kills,
-            "half of them in a save": report["during_a_save"] >= args.kills // 2,
-            "same weights": digest(killed.weights()) == digest(straight.weights()),
-            "same steps.jsonl": killed.steps == straight.steps,
-            "same evals.jsonl": killed.evals == straight.evals,
-        }
-    print(
-        f"{report['kills']} kills, {report['during_a_save']} during a save, over {len(straight.steps)} steps: {checks}"
-    )
-    return 0 if all(checks.values()) else 1
+        bench = Bench((args.dir or Path(scratch)).absolute(), len(trials[0].faults), args.overrides)
+        for trial in trials:
+            start = time.monotonic()
+            outcome = bench.run(trial)
+            passed += not outcome.failure
+            struck.update((kind, trial.layout.name) for kind in outcome.struck)
+            result = f"{'FAILED' if outcome.failure else 'passed'} in {time.monotonic() - start:.0f} s"
+            print(f"{trial.name}, {trial.layout.name}: {result} ({'; '.join(trial.faults)})", flush=True)
+            if outcome.failure:
+                print(f"  {outcome.failure}\n{textwrap.indent(outcome.output[-3000:], '  | ')}", flush=True)
+    print_counts(struck)
+    minutes = (time.monotonic() - began) / 60
+    print(f"\n{passed} of {len(trials)} trials ended as a straight run does, in {minutes:.1f} minutes")
+    return 0 if passed == len(trials) else 1
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ import pytest
 import torch
 from torch import nn
 
-from scripts.kill_and_resume import SETTINGS, kill_repeatedly
+from scripts.fault_test.leg import ONE_PROCESS
+from scripts.fault_test.trials import Bench, Trial
 from tests.support import (
     DROPOUT,
     RESNET,
@@ -135,16 +136,10 @@ def test_the_stored_config_repeats_the_run(tmp_path, monkeypatch):
     assert_same_bits(Run.open(again.dir), first)
 
 
-def test_sigkill_at_random_moments_and_during_saves(tmp_path):
-    settings = [*SETTINGS, "train.epochs=2"]
-    report = kill_repeatedly(tmp_path / "killed", settings, kills=4, seed=0)
-    fit(load_config(None, [*settings, f"run.dir={tmp_path / 'straight'}"]), quiet=True)
-    killed, straight = Run.open(tmp_path / "killed"), Run.open(tmp_path / "straight")
-    assert_same_bits(killed, straight)
-    assert killed.evals == straight.evals
-    assert report["kills"] == 4
-    assert report["during_a_save"] >= 2  # in a checkpoint and in the weights; the other two may be by chance
-    assert not list(killed.dir.rglob("*.partial"))
+def test_a_short_trial_of_the_fault_test(tmp_path):
+    faults = ["SIGKILL in a save", "training data away, brief", "closed stdout"]
+    outcome = Bench(tmp_path, len(faults)).run(Trial("short", ONE_PROCESS, faults))
+    assert (outcome.failure, outcome.struck) == (None, faults), outcome.output
 
 
 @pytest.mark.xla
