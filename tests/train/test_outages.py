@@ -178,7 +178,7 @@ def test_one_ranks_failure_stops_all_at_the_same_step(root, tmp_path):
 
 
 def stop_resume_and_compare(root, folder):
-    on_xla = "device.backend=xla", "train.epochs=2"
+    on_xla = "device.backend=xla", "train.epochs=2", "model.drop=0.1"  # so evaluation has another graph
     with pytest.raises(ReadFailed):
         train_flaky(root, folder / "run", "train", AT_ONCE, *on_xla)
     (root / "train/failing").rename(root / "val/failing")

@@ -2,9 +2,9 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from xbench.cli.options import add_json_argument
+from xbench.config.paths import expand_home
 from xbench.config.schema import DataConfig
 from xbench.data.pack import find_splits, write_pack
 from xbench.data.sources.cache import cache_folder
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("xbench pack works between local folders. Upload the pack afterwards.")
     if not 0 < args.shard_mb < float("inf"):
         raise UserError("--shard-mb must be above 0.")
-    source, destination = Path(args.source).expanduser(), Path(args.destination).expanduser()
+    source, destination = expand_home(args.source), expand_home(args.destination)
     splits = find_splits(source, args.split, cache_folder(DataConfig()), args.image_column, args.label_column)
     info = write_pack(splits, destination, int(args.shard_mb * 1e6))
     summary = {

@@ -4,10 +4,10 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from xbench.config.load import override, read_yaml
+from xbench.config.paths import expand_home
 from xbench.config.schema import Config, flatten
 from xbench.config.switches import bf16_switch
 from xbench.errors import UserError
@@ -93,7 +93,7 @@ def _with_positionals(flags: Sequence[Flag], given: dict[str, Any], words: list[
         given[name] = word
     if not given.get("config"):
         return given
-    path = Path(given["config"]).expanduser()
+    path = expand_home(given["config"])
     content = read_yaml(path)
     if not content:
         raise UserError(f"{path} is empty; give the args.yaml from timm's output folder")

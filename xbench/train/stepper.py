@@ -162,6 +162,15 @@ class Stepper:
 
     def snapshot(self) -> tuple[Tensors, dict[str, Any]]:
         """CPU copies of all tensors, on rank 0 alone, and the rest of the state as JSON. All ranks must call it."""
+        if self.model.training:
+            return self._snapshot()
+        self.model.train()  # an evaluation is waiting for its data, and its mode may have changed graph and weights
+        try:
+            return self._snapshot()
+        finally:
+            self.model.eval()
+
+    def _snapshot(self) -> tuple[Tensors, dict[str, Any]]:
         if self._replayed:
             self._replayed.confirm()
         if counter := self._replayed or self._skipping:

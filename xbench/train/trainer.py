@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 import torch
 from torch import nn
 
 from xbench.config import Config, ResolvedConfig, resolve
+from xbench.config.paths import expand_home
 from xbench.config.plan import Plan
 from xbench.config.scaling import scale
 from xbench.config.schema import EVALUATED_PARTS, PARTS, SETTINGS, flatten
@@ -193,7 +193,7 @@ def checked(config: Config) -> ResolvedConfig:
 def dry_run(config: Config, devices: int | None = None) -> Plan:
     """The plan, without the devices; and without the data, unless that is at hand."""
     resolved, root = checked(_NO_PARTS.applied_to(config)), config.data.root
-    at_hand = root == "demo" or (root is not None and Path(root).expanduser().is_dir())
+    at_hand = root == "demo" or (root is not None and expand_home(root).is_dir())
     train = open_root(resolved, None, "train") if at_hand else None
     hardware = preview(resolved, devices)
 
