@@ -141,7 +141,7 @@ class CountsInItsClass(Plain):
 
     def gain(self, hidden):
         CountsInItsClass.calls += 1
-        return 1.0 if self.calls < 6 else 3.0
+        return 1.0 if self.calls < 10 else 3.0
 
 
 CALLS = itertools.count()
@@ -149,7 +149,7 @@ CALLS = itertools.count()
 
 class CountsInAGlobal(Plain):
     def gain(self, hidden):
-        return 1.0 if next(CALLS) < 6 else 3.0
+        return 1.0 if next(CALLS) < 10 else 3.0
 
 
 class Settings(dict):
@@ -163,7 +163,7 @@ class CountsInADict(Plain):
 
     def gain(self, hidden):
         self.settings.calls += 1
-        return 1.0 if self.settings.calls < 6 else 3.0
+        return 1.0 if self.settings.calls < 10 else 3.0
 
 
 package = types.ModuleType("package")
@@ -174,7 +174,7 @@ package.inner.calls = package.inner.other_calls = 0
 class CountsInASubmodule(Plain):
     def gain(self, hidden):
         package.inner.calls += 1
-        return 1.0 if package.inner.calls < 6 else 3.0
+        return 1.0 if package.inner.calls < 10 else 3.0
 
 
 class CountsInAModuleThatItKeeps(Plain):
@@ -182,7 +182,7 @@ class CountsInAModuleThatItKeeps(Plain):
 
     def gain(self, hidden):
         self.kept.other_calls += 1
-        return 1.0 if self.kept.other_calls < 6 else 3.0
+        return 1.0 if self.kept.other_calls < 10 else 3.0
 
 
 class CountsItsBackwardPasses(Plain):
@@ -191,7 +191,8 @@ class CountsItsBackwardPasses(Plain):
         self.seen = []
 
     def gain(self, hidden):
-        hidden.register_hook(lambda _: self.seen.append(0))
+        if self.training:
+            hidden.register_hook(lambda _: self.seen.append(0))
         return 2.0
 
 
@@ -249,7 +250,7 @@ class CountsInAHook(Plain):
     def __init__(self):
         super().__init__()
         calls = []
-        self.first.register_forward_hook(lambda _, __, y: calls.append(0) or y * (1.0 if len(calls) < 6 else 3.0))
+        self.first.register_forward_hook(lambda _, __, y: calls.append(0) or y * (1.0 if len(calls) < 10 else 3.0))
 
 
 class CountsInABuffer(Plain):

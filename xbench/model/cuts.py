@@ -56,10 +56,11 @@ class _Pass(LayerCalls):
         self._last: Tensor | None = None
         self._last_version = 0
         keyed.samples.begin(keyed.samples.draw(0, 0, rows), _BN_GROUP)
-        with torch.no_grad(), seeded(0), self, keyed.functional:
+        with torch.enable_grad(), seeded(0), self, keyed.functional:
             output = forward(rows)
         keyed.end_trial_pass()
         self._keep(output, whole=True)
+        self._last = None  # it holds the whole graph
         self.buffers = buffer_values(keyed.module)
         self.numbers = {
             f"{path}.{name}".lstrip("."): value
@@ -78,13 +79,15 @@ class _Pass(LayerCalls):
             self._jitter and len(self.values) > count and isinstance(output, Tensor) and output.is_floating_point()
         ):
             return None
-        signs = (output * 2**20).frac().abs().round().nan_to_num() * 2 - 1  # as good as random, and it draws nothing
+        signs = (
+            output.detach() * 2**20
+        ).frac().abs().round().nan_to_num() * 2 - 1  # as good as random, and it draws nothing
         self._last = output * (1 + signs * _JITTER)
         self._last_version = self._last._version
         return self._last
 
     def _keep(self, values: Any, *, whole: bool = False) -> None:
-        with DisableTorchFunction():
+        with DisableTorchFunction(), torch.no_grad():
             for value in [values] if isinstance(values, Tensor) else tree_leaves(values):
                 if not (isinstance(value, Tensor) and value.layout == torch.strided and value.numel()):
                     continue

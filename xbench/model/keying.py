@@ -61,7 +61,7 @@ def key_model(
     keyed.python_changes = before.describe_change(PythonState.of(module)) if before else None
 
     if first.draws or HOST_GENERATORS in first.unkeyed:
-        with leaving_no_trace(module), torch.no_grad():
+        with leaving_no_trace(module), torch.enable_grad():
             second = _Recording(module, samples, first.sites)
             second.run(forward, _FEWER_ROWS)
         _assign_columns(samples, first.draws, drop_sites)

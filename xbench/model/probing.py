@@ -71,7 +71,7 @@ def describe_layer(model: nn.Module, name: str) -> str:
 
 
 def buffer_values(model: nn.Module) -> dict[str, Tensor]:
-    return {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
+    return {name: buffer.detach().clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
 
 
 @contextmanager
