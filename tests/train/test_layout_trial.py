@@ -10,15 +10,20 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from tests.model.test_draws import Calls
-from tests.support import ROOT, assert_same_bits, in_world, open_step, train
+from tests.support import ROOT, assert_close_weights, assert_lockstep, assert_same_bits, in_world, open_step, train
 from xbench import UserError
 from xbench.compare.diff import diff
 
 
+def zeroed(layer):
+    for weight in layer.parameters():
+        nn.init.zeros_(weight)
+    return layer
+
+
 def around(*layers):
     """The layers sit in a branch that starts at zero, so the model's output does not show them."""
-    branch = nn.Sequential(*layers, nn.Conv2d(4, 4, 1))
-    nn.init.zeros_(branch[-1].weight)
+    branch = nn.Sequential(*layers, zeroed(nn.Conv2d(4, 4, 1)))
     return nn.Sequential(nn.Conv2d(3, 4, 7, 7), Calls(lambda x, f: x + f(x), branch), nn.Flatten(), nn.Linear(64, 10))
 
 
@@ -27,9 +32,9 @@ class OwnNorm(nn.BatchNorm2d):
 
 
 class Counts(nn.Module):
-    def __init__(self, gain):
+    def __init__(self, gain, start=0):
         super().__init__()
-        self.calls, self.gain = 0, gain
+        self.calls, self.gain = start, gain
 
     def forward(self, x):
         self.calls += 1
@@ -66,6 +71,12 @@ NAMED = {
     "spectral": (lambda: [spectral_norm(nn.Conv2d(4, 4, 3, padding=1))], "(_SpectralNorm) changes its buffer _"),
     "noise": (lambda: [noise()], "(Calls) draws randomness that xbench cannot key (poisson, Python's"),
     "counter": (lambda: [Counts(lambda calls: calls)], "even on one layout a resumed run differs"),
+    "behind a zero": (lambda: [zeroed(nn.Conv2d(4, 4, 1)), Calls(lambda x: x - x.mean(0))], f"0.1 (Calls) {CUT}"),
+    "needs three": (
+        lambda: [Calls(lambda x, d: d(x + x[2]) if d.training else x, nn.Identity())],
+        "could not be tried",
+    ),
+    "counting tensor": (lambda: [Counts(lambda calls: calls < 99, torch.zeros(()))], "changes its attribute"),
     "late counter": (lambda: [Counts(lambda calls: calls < 99)], "changes its attribute 1.layers.0.0.calls in every"),
 }
 
@@ -80,6 +91,71 @@ def test_the_plan_names_the_layer(name):
     layers, words = NAMED[name]
     (note,) = plan_of(model=lambda: around(*layers())).layout_notes
     assert words in note
+
+
+def hooked(x):
+    x.register_hook(torch.clone)
+    return x
+
+
+def frozen(x, layer):
+    with torch.inference_mode():
+        y = layer(x)
+    return x + y.clone()
+
+
+class WithAMean(nn.Sequential):
+    def forward(self, x):
+        logits = super().forward(x)
+        return logits, logits.mean(0)
+
+
+HARMLESS = {
+    "sort": lambda: around(Calls(lambda x: torch.sort(x, axis=1).values)),
+    "hook": lambda: around(Calls(lambda x, drop: drop(hooked(x) if drop.training else x), nn.Dropout())),
+    "inference mode": lambda: around(Calls(frozen, nn.Tanh())),
+    "vmap": lambda: around(Calls(lambda x, layer: torch.vmap(layer)(x), nn.Tanh())),
+    "an output that is not trained": lambda: WithAMean(around()),
+    "lazy": lambda: around(nn.LazyConv2d(4, 1), nn.LazyBatchNorm2d()),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_what_is_only_unusual_gets_no_note(name):
+    assert plan_of("device.exact=true", model=HARMLESS[name]).layout_notes == ()
+
+
+def test_the_trial_leaves_weights_at_zero_and_a_lazy_layer_follows_the_seed():
+    def weights(seed):
+        with open_step(f"seed={seed}", model=HARMLESS["lazy"]) as (step, _):
+            return [layer.weight for layer in step.model[1].layers[0]]
+
+    lazy, _, zeros = weights(0)
+    assert torch.equal(lazy, weights(0)[0]) and not torch.equal(lazy, weights(1)[0]) and not zeros.any()
+
+
+def skipping(chance):
+    def layer(x, block):
+        return x if block.training and chance() < 0.5 else x + block(x)
+
+    blocks = (nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)) for _ in range(4))
+    return around(*(Calls(layer, block) for block in blocks))
+
+
+def skip_blocks(folder, *overrides):
+    settings = ("train.stop_at_step=6", "model.bn_group=8", "optim.lr=0.02", *overrides)
+    chances = {"torch": lambda: torch.rand(()), "python": lambda: random.random()}
+    return [train(folder / name, *settings, model=lambda c=chance: skipping(c)) for name, chance in chances.items()]
+
+
+def test_blocks_that_are_skipped_by_chance_are_the_same_on_any_layout(tmp_path):
+    for ours, theirs in zip(in_world(2, skip_blocks, tmp_path / "2")[0], skip_blocks(tmp_path / "1"), strict=True):
+        assert ours.legs[0]["plan"]["layout_notes"] == []
+        assert_lockstep(ours, theirs)
+        assert_close_weights(
+            *({n: t for n, t in r.weights().items() if "running_var" in n} for r in (ours, theirs)), 1e-4
+        )
+        assert all(0 < count < 6 for name, count in ours.weights().items() if name.endswith("num_batches_tracked"))
 
 
 def test_rounding_that_a_network_blows_up_is_not_taken_for_a_cause():
@@ -112,7 +188,7 @@ def test_a_draw_in_evaluation_is_noted():
 
 def test_a_draw_that_begins_after_the_trial_is_reported_and_stored(tmp_path):
     def model():
-        return around(Calls(lambda x: x + torch.rand_like(x) if len(x) > 4 else x))
+        return around(Calls(lambda x: sum(torch.rand_like(x) for _ in range(1 + (len(x) > 4))) * x))
 
     (note,) = train(tmp_path, "train.stop_at_step=2", model=model).legs[0]["plan"]["layout_notes"]
     assert note.startswith("by step 2, the model has drawn randomness in code that the trial")

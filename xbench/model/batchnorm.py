@@ -18,7 +18,7 @@ _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, *_WI
 
 def can_group(module: nn.Module) -> bool:
     """Subclasses have a forward of their own, which we cannot know."""
-    return type(module) in _PLAIN and bool(module.track_running_stats) and module.momentum is not None
+    return type(module) in _PLAIN and module.running_mean is not None and module.momentum is not None
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """Trying a keyed model on a small batch, whole and in two passes, to find a layer that depends on the cut."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_leaves
 
+from xbench import keyed as keys
 from xbench.model.generators import seeded
 from xbench.model.keying import PROBE_ROWS, KeyedModel
 from xbench.model.probing import (
@@ -26,6 +27,7 @@ _WHOLE = range(4)
 _HALVES = range(2), range(2, 4)
 _BN_GROUP = 2
 _TOLERANCE = 1e-4
+_NEAR_ZERO = 1e-3
 _JITTER = 2.0**-22  # two units in the last place of a float32
 _MARGIN = 20  # a gap counts if it is this much wider than what the jitter makes
 
@@ -56,23 +58,21 @@ class _Pass(LayerCalls):
         self._last: Tensor | None = None
         self._last_version = 0
         keyed.samples.begin(keyed.samples.draw(0, 0, rows), _BN_GROUP)
-        with torch.enable_grad(), seeded(0), self, keyed.functional:
-            output = forward(rows)
-        keyed.end_trial_pass()
+        try:
+            with torch.enable_grad(), seeded(0), self, keyed.functional:
+                output = forward(rows)
+        finally:
+            keyed.end_trial_pass()
         self._keep(output, whole=True)
         self._last = None  # it holds the whole graph
-        self.buffers = buffer_values(keyed.module)
-        self.numbers = {
-            f"{path}.{name}".lstrip("."): value
-            for path, layer in keyed.module.named_modules()
-            for name, value in vars(layer).items()
-            if type(value) is int or (type(value) is float and not math.isnan(value))
-        }
+        self.buffers, self.numbers = buffer_values(keyed.module), dict(_numbers(keyed.module))
 
     def on_call(self, called: str, arguments: tuple) -> None:
         self._keep(arguments)
 
     def on_return(self, output: Any) -> Tensor | None:
+        if not self.layer:  # of the model's outputs, only those count that the trial's forward hands on
+            return None
         count = len(self.values)
         self._keep(output)
         if not (
@@ -89,14 +89,28 @@ class _Pass(LayerCalls):
     def _keep(self, values: Any, *, whole: bool = False) -> None:
         with DisableTorchFunction(), torch.no_grad():
             for value in [values] if isinstance(values, Tensor) else tree_leaves(values):
-                if not (isinstance(value, Tensor) and value.layout == torch.strided and value.numel()):
+                if not _is_comparable(value):
                     continue
-                only_handed_on = value is self._last and value._version == self._last_version
+                only_handed_on = value._version == self._last_version and value is self._last
                 if whole or not only_handed_on:
                     self._last, self._last_version = value, value._version
                     real = torch.atleast_1d(value.abs() if value.is_complex() else value.float())
                     kept = real.nan_to_num(0, 0, 0) if whole else None
                     self.values.append(_Value(self.layer, tuple(real.shape), _energies(real), kept))
+
+
+def _is_comparable(value: Any) -> bool:
+    if not isinstance(value, Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(value):
+        return False
+    return value.layout == torch.strided and value.numel() > 0 and not value.is_inference()
+
+
+def _numbers(model: nn.Module) -> Iterator[tuple[str, str]]:
+    for path, layer in model.named_modules():
+        for name, value in vars(layer).items():
+            is_one_number = isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
+            if is_one_number or type(value) in (int, float):
+                yield f"{path}.{name}".lstrip("."), repr(float(value))
 
 
 def _energies(value: Tensor) -> list[Tensor]:
@@ -180,6 +194,27 @@ def _close(ours: Tensor, theirs: Tensor) -> bool:
 
 def try_two_cuts(keyed: KeyedModel, forward: TrialForward) -> CutTrial:
     """It also finds out which draws interleave their samples, and marks them."""
+    with _as_if_trained(keyed.module):
+        return _try_two_cuts(keyed, forward)
+
+
+@contextmanager
+def _as_if_trained(model: nn.Module) -> Iterator[None]:
+    """A weight that starts at or near zero would hide the branch that it scales, so for now it holds noise."""
+    floats = (weight for weight in model.parameters() if weight.is_floating_point() and weight.numel())
+    hiding = {weight: weight.data for weight in floats if weight.abs().max() <= _NEAR_ZERO}
+    try:
+        for number, weight in enumerate(hiding):
+            noise = torch.from_numpy(keys.uniform(0, "trial weights", number, 0, weight.numel()) - 0.5)
+            inputs = weight[0].numel() if weight.ndim > 1 and len(weight) > 1 else 1
+            weight.data = noise.view(weight.shape).to(weight) / inputs**0.5
+        yield
+    finally:
+        for weight, data in hiding.items():
+            weight.data = data
+
+
+def _try_two_cuts(keyed: KeyedModel, forward: TrialForward) -> CutTrial:
     module, before = keyed.module, buffer_values(keyed.module)
     cuts = _Cuts(keyed, forward)
     layer = cuts.first_differing_layer()
@@ -197,8 +232,8 @@ def try_two_cuts(keyed: KeyedModel, forward: TrialForward) -> CutTrial:
     if buffer and (layer is None or layer == owner):
         cause = f"{describe_layer(module, owner)} changes its buffer {attribute} in every pass"
     elif layer is not None:
-        only_the_output = layer == OUTSIDE and not any(value.layer == OUTSIDE for value in cuts.whole.values[1:-1])
-        culprit = describe_layer(module, "" if only_the_output else layer)
+        outermost = f"the forward of {type(module).__name__}, or of the task,"
+        culprit = outermost if layer == OUTSIDE else describe_layer(module, layer)
         cause = f"{culprit} gives a sample another result when the batch is cut differently"
     return CutTrial(layer, cause, moving, counters, repeats)
 

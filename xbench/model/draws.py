@@ -55,11 +55,11 @@ class KeyedDraws(TorchFunctionMode):
         if func in _DRAWING_INSIDE:
             with self:
                 return _DRAWING_INSIDE[func](*args, **kwargs)
-        if func in _SORTS and "stable" not in kwargs and "out" not in kwargs:
+        if func in _SORTS and args and kwargs.keys() <= {"dim", "descending"}:
             return _stable(func, *args, **kwargs)
         if func not in KEYED:
             return func(*args, **kwargs)
-        if kwargs.get("generator") is None and kwargs.get("out") is None and not kwargs.get("requires_grad"):
+        if _is_plain_call(args, kwargs):
             try:
                 return self._keyed(func, args, {k: v for k, v in kwargs.items() if k not in ("generator", "out")})
             except NotKeyed:
@@ -75,6 +75,12 @@ class KeyedDraws(TorchFunctionMode):
             return drawn
 
         return KEYED[func](words, *args, **kwargs)
+
+
+def _is_plain_call(args: tuple, kwargs: dict) -> bool:
+    dtype = kwargs.get("dtype") or (getattr(args[0], "dtype", None) if args else None)
+    has_options = kwargs.get("generator") is not None or kwargs.get("out") is not None or kwargs.get("requires_grad")
+    return not (has_options or getattr(dtype, "is_complex", False))
 
 
 def _stable(sort: Callable, input: Tensor, dim: int = -1, descending: bool = False) -> Any:

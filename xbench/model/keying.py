@@ -1,6 +1,6 @@
 """Making a model's draws and BatchNorm layers independent of the layout, and finding the draws that this misses."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -8,15 +8,17 @@ import torch
 from timm.layers import DropBlock2d
 from torch import Tensor, nn
 
+from xbench.errors import UserError
 from xbench.model.batchnorm import GroupedBatchNorm, can_group
 from xbench.model.draws import FUNCTIONAL_DROPOUT, DrawingForward, KeyedDraws
 from xbench.model.generators import HOST_GENERATORS, host_random_state, watching_draws
 from xbench.model.masks import LAYER_DRAW, KeyedDrop, SamplewiseDropBlock, is_drop_layer
-from xbench.model.probing import OUTSIDE, LayerCalls, TrialForward, keeping_buffers, leaving_no_trace
+from xbench.model.probing import OUTSIDE, LayerCalls, TrialForward, ValueReads, keeping_buffers, leaving_no_trace
 from xbench.model.python_state import PythonState
 from xbench.model.samples import Draw, Samples, Site
 
 PROBE_ROWS = 3
+_RECORDING_KEY = 245  # a single uniform draw is then 0.99, so a block that is skipped by chance is run
 _FEWER_ROWS = 2  # whatever shrinks with the rows is an axis of samples
 
 
@@ -28,6 +30,7 @@ class KeyedModel:
     batch_norms: list[GroupedBatchNorm]  # none if no BatchNorm layer trains
     unkeyed: dict[str, str] = field(default_factory=dict)  # each source of randomness that is left, and its layer
     shares_host_draws: bool = False  # it draws as much from Python and NumPy for any number of samples
+    may_branch_by_chance: bool = False  # so the trial may not have run all its layers
     python_changes: str | None = None
 
     def end_trial_pass(self) -> None:
@@ -53,16 +56,18 @@ def key_model(
     drop_sites = _replace_forwards(module, samples, traced, batch_norms)
     module.train()
     before = PythonState.of(module) if watch_python else None
-    with keeping_buffers(module), torch.enable_grad():
+    with keeping_buffers(module), torch.enable_grad(), ValueReads() as reads:
         first = _Recording(module, samples, {})
         output = first.run(forward, PROBE_ROWS)
-    trains_batch_norm = any(layer.statistics is not None for layer in batch_norms)
+    by_chance = HOST_GENERATORS in first.unkeyed or (reads.seen and _draws_numbers(first))
+    trains_batch_norm = any(n.statistics is not None or (by_chance and n.layer.training) for n in batch_norms)
     keyed = KeyedModel(module, samples, nullcontext(), batch_norms if trains_batch_norm else [], first.unkeyed)
+    keyed.may_branch_by_chance = by_chance
     keyed.python_changes = before.describe_change(PythonState.of(module)) if before else None
 
     if first.draws or HOST_GENERATORS in first.unkeyed:
-        with leaving_no_trace(module), torch.enable_grad():
-            second = _Recording(module, samples, first.sites)
+        second = _Recording(module, samples, first.sites)
+        with leaving_no_trace(module), torch.enable_grad(), suppress(UserError):  # the draws it misses stay unkeyed
             second.run(forward, _FEWER_ROWS)
         _assign_columns(samples, first.draws, drop_sites)
         _find_sample_axes(keyed, second.draws)
@@ -99,15 +104,19 @@ class _Recording(LayerCalls):
     def __init__(self, module: nn.Module, samples: Samples, sites: dict[str, Site]) -> None:
         super().__init__(module)
         self._samples, self.sites, self.draws = samples, sites, list[Draw]()
+        self.host_state = b""
 
     def run(self, forward: TrialForward, rows: int) -> Any:
-        self._samples.begin(torch.zeros(rows, 1, dtype=torch.int32), None)
+        self._samples.begin(torch.full((rows, 1), _RECORDING_KEY, dtype=torch.int32), None)
         self._samples.recording, self._mode = self.draws, KeyedDraws(self._samples, self._site(OUTSIDE))
-        with watching_draws(lambda: self.layer) as self._watch, self, self._mode:
-            output = forward(range(rows))
-            self.host_state = host_random_state()
-        self._samples.recording, self.unkeyed = None, self._watch.seen
-        self._samples.end()
+        try:
+            with watching_draws(lambda: self.layer) as self._watch, self, self._mode:
+                output = forward(range(rows))
+                self.host_state = host_random_state()
+        finally:
+            self._samples.recording = None
+            self._samples.end()
+        self.unkeyed = self._watch.seen
         return output
 
     def on_call(self, called: str, arguments: tuple) -> None:
@@ -120,6 +129,10 @@ class _Recording(LayerCalls):
 
     def _site(self, layer: str) -> Site:
         return self.sites.setdefault(layer, Site(layer))
+
+
+def _draws_numbers(recording: _Recording) -> bool:
+    return bool(recording.unkeyed) or any(draw.kind not in (LAYER_DRAW, FUNCTIONAL_DROPOUT) for draw in recording.draws)
 
 
 def _assign_columns(samples: Samples, draws: list[Draw], drop_sites: list[Site]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # Runs the model on those rows of a small batch, which repeats as often as is needed.
 TrialForward = Callable[[Sequence[int]], Any]
@@ -61,6 +62,18 @@ class LayerCalls:
         replaced = self.on_return(output)
         self._running.pop()
         return replaced
+
+
+class ValueReads(TorchDispatchMode):
+    """Notices whether code looks at a tensor's values, on which it may then branch."""
+
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        by_mask = func is torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
+        varying_shape = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
+        self.seen |= by_mask or varying_shape or torch.Tag.data_dependent_output in func.tags
+        return func(*args, **(kwargs or {}))
 
 
 def describe_layer(model: nn.Module, name: str) -> str:

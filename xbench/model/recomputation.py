@@ -1,5 +1,7 @@
 """Making sure that gradient checkpointing recomputes a block with the draws of its forward pass."""
 
+from contextlib import ExitStack
+
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -36,14 +38,14 @@ def unkey_what_is_recomputed_wrongly(keyed: KeyedModel, forward: TrialForward) -
     if not by_function and all(len(site.draws) == 1 for site in samples.sites):
         return
     samples.begin(samples.draw(0, 0, _ROWS), None)
-    with leaving_no_trace(module), torch.enable_grad():
+    with leaving_no_trace(module), torch.enable_grad(), ExitStack() as afterwards:
+        afterwards.callback(module.zero_grad)
+        afterwards.callback(keyed.end_trial_pass)
         with watching_draws() as forward_watch, _Turns(keyed) as first, keyed.functional:
             output = forward(_ROWS)
         results = [leaf.sum() for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
         with watching_draws() as backward_watch, _Turns(keyed) as again:
             torch.autograd.backward(results)
-    module.zero_grad()
-    keyed.end_trial_pass()
     out_of_turn = {layer for layer, _, _ in again.seen - first.seen}
     leave_unkeyed(keyed, [draw for draw in samples.draws if draw.site.layer in out_of_turn])
     if backward_watch.seen.keys() - forward_watch.seen.keys():

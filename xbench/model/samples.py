@@ -36,8 +36,11 @@ class Draw:
     is_keyed: bool = True
 
     def fits(self, kind: str, shape: Sequence[int], rows: int) -> bool:
-        same_call = kind == self.kind and len(shape) == len(self.shape)
-        return same_call and (self.axis is None or shape[self.axis] % rows == 0)
+        if kind != self.kind or len(shape) != len(self.shape):
+            return False
+        if self.axis is not None:
+            return shape[self.axis] % rows == 0
+        return tuple(shape) == self.shape or not self.is_keyed
 
 
 @dataclass(eq=False)
@@ -47,6 +50,14 @@ class Site:
     layer: str  # its name in the model
     draws: list[Draw] = field(default_factory=list)
     cursor: int = 0
+    served: int = 0  # in this forward pass
+
+    def has_run_out(self) -> bool:
+        """Counts a call. One more than the trial saw would get a key again, which only a recomputation may."""
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
+            return False
+        self.served += 1
+        return self.served > len(self.draws)
 
 
 @dataclass(eq=False)
@@ -77,7 +88,7 @@ class Samples:
         self.bn_group = bn_group or len(keys)
         self.bn_groups = max(1, len(keys) // self.bn_group)
         for site in self.sites:
-            site.cursor = 0
+            site.cursor = site.served = 0
 
     def end(self) -> None:
         self.in_pass, self.team = False, None
@@ -90,7 +101,7 @@ class Samples:
         if self.recording is not None:
             self.recording.append(Draw(kind, tuple(shape), site))
             return _expand(self.keys[:1, 0], count).reshape(shape)
-        if not (site.draws and site.draws[site.cursor].fits(kind, shape, rows)):
+        if not (site.draws and site.draws[site.cursor].fits(kind, shape, rows)) or site.has_run_out():
             return None
         draw = site.draws[site.cursor]
         if len(site.draws) > 1:  # torch.compile allows no such change inside a checkpointed block

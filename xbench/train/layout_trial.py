@@ -16,6 +16,7 @@ from xbench.model.probing import TrialForward, describe_layer
 from xbench.model.recomputation import unkey_what_is_recomputed_wrongly
 from xbench.train.optimizer import optimizer_for
 
+CANNOT_KEY = "draws randomness that xbench cannot key"
 ON_ONE_LAYOUT = "The results change with the layout; on one layout the run still repeats and resumes bit for bit"
 UNFORESEEN_DRAWS = (
     "the model has drawn randomness in code that the trial before the first step did not reach, so it is not keyed. "
@@ -39,8 +40,12 @@ def try_model(config: Config, hardware: Hardware, model: KeyedModel, forward: Tr
     """A model without values, as in a dry run, shows only its draws."""
     if any(parameter.is_meta for parameter in model.module.parameters()):
         return ModelFindings([f"{cause}. {ON_ONE_LAYOUT}" for cause in _unkeyed_draws(model)], was_tried=False)
-    unkey_what_is_recomputed_wrongly(model, forward)
-    cuts, causes = try_two_cuts(model, forward), _unkeyed_draws(model)
+    try:
+        unkey_what_is_recomputed_wrongly(model, forward)
+        cuts, causes = try_two_cuts(model, forward), _unkeyed_draws(model)
+    except (UserError, RuntimeError, IndexError) as error:  # it may yet train on batches of the run's own sizes
+        doubt = f"the model could not be tried on two cuts of 4 samples, so it may depend on the layout: {error}"
+        return ModelFindings([f"{cause}. {ON_ONE_LAYOUT}" for cause in _unkeyed_draws(model)], [doubt])
     if causes and hardware.static_shapes and config.train.grad_checkpointing:
         raise UserError(f"{causes[0]}, and XLA would recompute it with others; set train.grad_checkpointing=false")
     if cuts.cause and cuts.layer not in model.unkeyed.values():
@@ -57,10 +62,7 @@ def try_model(config: Config, hardware: Hardware, model: KeyedModel, forward: Tr
 def _unkeyed_draws(model: KeyedModel) -> list[str]:
     """One clause, for the first layer that has any."""
     layers = list(dict.fromkeys(model.unkeyed.values()))
-    return [
-        f"{describe_layer(model.module, layer)} draws randomness that xbench cannot key ({', '.join(model.unkeyed)})"
-        for layer in layers[:1]
-    ]
+    return [f"{describe_layer(model.module, layer)} {CANNOT_KEY} ({', '.join(model.unkeyed)})" for layer in layers[:1]]
 
 
 def refuse_in_exact_mode(config: Config, layout_notes: list[str]) -> None:

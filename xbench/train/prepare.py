@@ -40,7 +40,7 @@ class Prepared:
     declaration: Declaration  # of a training batch
     outputs: int | None  # the width of a built-in task's logits
     unused: list[str]  # parameters that the loss does not depend on
-    may_branch: bool  # the task reads values, so a pass may leave out some parameters
+    may_branch: bool  # the task reads values, or the model its draws, so a pass may leave out some parameters
     metrics: list[Metric]
     best_by: Metric
     moving_buffers: list[str]  # that the model's forward pass changes

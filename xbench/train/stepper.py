@@ -19,6 +19,7 @@ from xbench.rundir.checkpoints import Checkpoint
 from xbench.rundir.tensors import select_prefix
 from xbench.train.ema import Ema
 from xbench.train.feed import blank_arrays, padded
+from xbench.train.layout_trial import CANNOT_KEY
 from xbench.train.objective import Inputs, Objective, Teacher
 from xbench.train.optimizer import build_optimizer, load_optimizer_state, optimizer_state, set_lr
 from xbench.train.prepare import Prepared
@@ -79,7 +80,7 @@ class Stepper:
     @property
     def draws_unforeseen(self) -> bool:
         """Whether this process has drawn outside the keys, in code that the trial did not reach."""
-        return self._generators.has_drawn and not self.plan.layout_notes
+        return self._generators.has_drawn and not any(CANNOT_KEY in note for note in self.plan.layout_notes)
 
     def note(self, text: str) -> None:
         self.plan = replace(self.plan, notes=(*self.plan.notes, text))

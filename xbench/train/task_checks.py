@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from xbench import keyed
@@ -18,7 +17,7 @@ from xbench.model.keying import PROBE_ROWS, trainable_leaves
 from xbench.model.python_state import PythonState
 from xbench.tasks import BuiltInTask, Task
 from xbench.train.feed import in_float32
-from xbench.train.layout_trial import ON_ONE_LAYOUT
+from xbench.train.layout_trial import CANNOT_KEY, ON_ONE_LAYOUT
 from xbench.train.scores import Scores, joined, score_batch
 
 KEEPS_STATE = "the loss keeps state between calls; if that steers it, the results will change with the layout"
@@ -72,18 +71,6 @@ def checked_losses(task: Task, output: Any, batch: Tensors) -> Tensor:
     return losses
 
 
-class ValueReads(TorchDispatchMode):
-    """Notices whether code looks at a tensor's values, on which it may then branch."""
-
-    seen = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        by_mask = func is torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
-        varying_shape = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
-        self.seen |= by_mask or varying_shape or torch.Tag.data_dependent_output in func.tags
-        return func(*args, **(kwargs or {}))
-
-
 def unused_parameters(module: nn.Module, results: list[Tensor], *, may_branch: bool = False) -> list[str]:
     """Those that no gradient from `results` reaches. None are known if the code may take another branch later."""
     reached = trainable_leaves(results)
@@ -106,7 +93,7 @@ def loss_layout_notes(task: Task, output: Any, batch: Tensors) -> Iterator[str]:
     with watching_draws() as watch:
         together = checked_losses(task, *_rows(output, batch, range(PROBE_ROWS)))
     if watch.seen:
-        yield f"the loss draws randomness that xbench cannot key ({', '.join(sorted(watch.seen))}). {ON_ONE_LAYOUT}"
+        yield f"the loss {CANNOT_KEY} ({', '.join(sorted(watch.seen))}). {ON_ONE_LAYOUT}"
         return
     apart = torch.stack([checked_losses(task, *_rows(output, batch, [row, row]))[0] for row in range(PROBE_ROWS)])
     if not torch.allclose(together, apart, rtol=1e-4, atol=1e-6, equal_nan=True):

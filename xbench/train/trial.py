@@ -19,9 +19,10 @@ from xbench.device.tracing import Tensors
 from xbench.errors import UserError
 from xbench.metrics import Metric
 from xbench.model.generators import watching_draws
+from xbench.model.initialise import keyed_initialisation
 from xbench.model.keying import PROBE_ROWS, KeyedModel, key_model
 from xbench.model.modes import eval_mode
-from xbench.model.probing import TrialForward, leaving_no_trace
+from xbench.model.probing import TrialForward, ValueReads, leaving_no_trace
 from xbench.tasks import BUILT_IN_TASKS, Task
 from xbench.tasks.placing import HOST, task_on
 from xbench.train import task_checks
@@ -80,6 +81,9 @@ def _forward(config: ResolvedConfig, module: nn.Module, task: Task, batch: Tenso
 def _key(
     config: ResolvedConfig, hardware: Hardware, module: nn.Module, forward: TrialForward
 ) -> tuple[KeyedModel, Any]:
+    if any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):  # they are made in the first pass
+        with keyed_initialisation(keyed.key(config.seed, "lazy layers")), eval_mode(module), torch.no_grad():
+            forward(range(PROBE_ROWS))
     traced = hardware.static_shapes or config.device.compile
     return key_model(module, forward, traced=traced, watch_python=hardware.static_shapes)
 
@@ -121,7 +125,11 @@ def try_built_in_task(
         check_outputs(config, outputs, len(train.classes))
     task = BUILT_IN_TASKS[config.train.task](config.train, outputs, train.targets if train else None, parts.loss)
     task = task_on(task, HOST)
-    forward = _forward(config, module, Task(), {"image": _unlike_images(images)})
+    on_unlike_images = _forward(config, module, Task(), {"image": _unlike_images(images)})
+
+    def forward(rows: Sequence[int]) -> list[Tensor]:
+        return task_checks.logit_heads(on_unlike_images(rows), distilling=distilling)
+
     tried = Tried(model, task, Feed(config, None, outputs), outputs, [], list(task.metrics), forward, notes)
     logits, *for_the_teacher = heads
     trained = logits
@@ -129,7 +137,8 @@ def try_built_in_task(
         batch = tried.feed(samples)
         trained = task_checks.checked_losses(task, logits, batch)
         tried.layout_notes += task_checks.loss_layout_notes(task, logits, batch)
-    tried.unused = task_checks.unused_parameters(module, [trained, *for_the_teacher])
+    tried.may_branch = model.may_branch_by_chance
+    tried.unused = task_checks.unused_parameters(module, [trained, *for_the_teacher], may_branch=tried.may_branch)
     if isinstance(output, tuple | list) and len(output) > len(heads):
         tried.notes.append(f"the loss leaves out some of the model's {len(output)} outputs; a task can train them all")
     return tried
@@ -151,11 +160,12 @@ def try_own_task(
     task, feed = task_on(task, HOST), feed_for_own_task(config, train)
     batch = feed(samples)
     forward = _forward(config, module, task, feed(samples))
-    with task_checks.ValueReads() as reads:
+    with ValueReads() as reads:
         model, output = _key(config, hardware, module, forward)
         task_checks.check_rows(output, PROBE_ROWS)
         losses = task_checks.checked_losses(task, output, batch)
-    unused = task_checks.unused_parameters(module, [losses], may_branch=reads.seen)
+    may_branch = reads.seen or model.may_branch_by_chance
+    unused = task_checks.unused_parameters(module, [losses], may_branch=may_branch)
     layout_notes = list(task_checks.loss_layout_notes(task, output, feed(samples)))
 
     with EvalLoader(config, val, range(min(len(val), PROBE_ROWS)), PROBE_ROWS, workers=0) as loader:
@@ -164,7 +174,7 @@ def try_own_task(
     task_checks.check_rows(output, PROBE_ROWS)
     metrics, notes = task_checks.own_metrics(task, output, batch)
     notes += [*evaluation_notes, *task_checks.score_notes(task, output, batch)]
-    return Tried(model, task, feed, None, unused, metrics, forward, notes, layout_notes, may_branch=reads.seen)
+    return Tried(model, task, feed, None, unused, metrics, forward, notes, layout_notes, may_branch=may_branch)
 
 
 def feed_for_own_task(config: ResolvedConfig, source: Source) -> Feed:
