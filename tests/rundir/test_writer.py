@@ -12,6 +12,7 @@ from tests.data.support import write_folder
 from tests.support import ROOT, TINY, Child, assert_same_bits, train
 from xbench import Run, RunError, UserError
 from xbench.rundir.run import read_lines
+from xbench.rundir.tensors import read_tensors, write_tensors
 
 
 def test_the_run_directory(tmp_path, monkeypatch):
@@ -35,13 +36,18 @@ def test_the_run_directory(tmp_path, monkeypatch):
 def test_unreadable_files_are_logged_and_too_many_end_the_run_without_losing_it(tmp_path):
     for split in ("train", "val"):
         write_folder(tmp_path / "data" / split, per_class=4)
-    broken = sorted((tmp_path / "data").glob("train/class2/*"))[:2]
+        (tmp_path / "data" / split / "class2").rename(tmp_path / "data" / split / "grade: A")
+    broken = sorted((tmp_path / "data").glob("train/grade: A/*"))[:2]
     for path in (*broken, next((tmp_path / "data").glob("val/*/*"))):
         path.write_bytes(path.read_bytes()[:300])
     settings = (f"data.root={tmp_path / 'data'}", "train.global_batch=12", "train.epochs=3", "run.log_every=1")
     with pytest.raises(UserError, match=r"2 training files are unreadable, more than data\.max_unreadable=1"):
         train(tmp_path / "run", *settings, "data.max_unreadable=1")
-    run = train(tmp_path / "run", *settings)
+    (saved,) = (tmp_path / "run").glob("checkpoints/*")
+    tensors, header = read_tensors(saved)
+    header["state"].pop("unreadable_images", None)  # as in format 1, which has only the messages
+    write_tensors(saved, tensors, header)
+    run = train(tmp_path / "run", *settings, "data.max_unreadable=2")
     assert (run.legs[-1]["start_step"], run.evals[-1]["count"]) == (1, 11)
     messages = [line["message"] for line in read_lines(run.dir / "unreadable.jsonl")]
     assert len(messages) == 3

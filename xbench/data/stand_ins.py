@@ -33,9 +33,9 @@ def cannot_read(source: Source, index: int, error: OSError) -> str:
     return f"Cannot read {source.name(index)}: {cause_of(error)}."
 
 
-def file_named_in(message: str) -> str:
-    """The part of a `cannot_read` message that stays the same when its cause or the stand-in changes."""
-    return message.partition(": ")[0]
+def is_about(message: str, source: Source, index: int) -> bool:
+    """Whether a `cannot_read` message names this image, whatever its cause and stand-in."""
+    return message.startswith(f"Cannot read {source.name(index)}: ")
 
 
 def load_sample(source: Source, index: int, load: Callable[[int], T], retry_seconds: float) -> T:

@@ -11,7 +11,7 @@ from torch import Tensor
 from xbench.config.plan import Plan
 from xbench.data import Batch
 from xbench.data.sources.splits import Split
-from xbench.data.stand_ins import file_named_in
+from xbench.data.stand_ins import is_about
 from xbench.device import Backend
 from xbench.device.tracing import Tensors
 from xbench.errors import RunError
@@ -48,8 +48,13 @@ class Journal:
         self._pending: list[tuple[int, float, Tensor]] = []
         self._inputs: list[tuple[int, dict[int, str]]] = []
         self._since, self._waited, self._skips = time.perf_counter(), 0.0, 0
-        self.unreadable: dict[str, str] = {}  # a message for each bad training file
-        self._unreadable_in_evaluation: dict[str, str] = {}
+        self._bad_files: dict[Split, dict[int, str]] = {"train": {}, "val": {}}  # a message for each, by its index
+        self._without_index: list[str] = []  # messages from a checkpoint of format 1, until their files are met again
+
+    @property
+    def unreadable(self) -> int:
+        """How many bad training files the run has met."""
+        return len(self._bad_files["train"]) + len(self._without_index)
 
     def start_clock(self) -> None:
         self._since = time.perf_counter()
@@ -94,10 +99,13 @@ class Journal:
         self._report_speed(lines)
 
     def snapshot(self) -> tuple[Tensors, dict[str, Any]]:
-        return {}, {"unreadable": list(self.unreadable.values())}
+        known = self._bad_files["train"]
+        return {}, {"unreadable": [*known.values(), *self._without_index], "unreadable_images": list(known)}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.unreadable = {file_named_in(message): message for message in checkpoint.state["unreadable"]}
+        messages, indices = checkpoint.state["unreadable"], checkpoint.state.get("unreadable_images", [])
+        self._bad_files["train"] = dict(zip(indices, messages, strict=False))
+        self._without_index = messages[len(indices) :]
 
     def write(self, name: str, lines: list[run.Line]) -> None:
         if self._writer:
@@ -105,10 +113,13 @@ class Journal:
 
     def report_unreadable(self, step: int, split: Split, messages: Mapping[int, str]) -> None:
         """Say and log each bad file once. `messages` are by index."""
+        known = self._bad_files[split]
         for index, message in messages.items():
-            known = self.unreadable if split == "train" else self._unreadable_in_evaluation
-            if file_named_in(message) not in known:
-                known[file_named_in(message)] = message
+            if index in known:
+                continue
+            known[index] = message
+            was_reported = split == "train" and self._take_message_without_index(index)
+            if not was_reported:
                 self._say(f"warning: {message}")
                 self.write(run.UNREADABLE, [self._splits.bad_file(split, index).line(step, message)])
 
@@ -116,7 +127,8 @@ class Journal:
         """Files that can be read now no longer count towards `data.max_unreadable`."""
         for repair in repairs:
             if repair.file.split == "train":
-                self.unreadable.pop(file_named_in(repair.old_message), None)
+                self._bad_files["train"].pop(repair.file.image, None)
+                self._take_message_without_index(repair.file.image)
             if repair.logged_at is None or repair.logged_at > step:  # later lines have been cut off
                 message = (
                     f"{repair.name} could not be read before, and can now. It is used after step {step}, so this run "
@@ -124,6 +136,12 @@ class Journal:
                 )
                 self._say(f"warning: {message}")
                 self.write(run.UNREADABLE, [repair.file.line(step, message) | {"repaired": True}])
+
+    def _take_message_without_index(self, index: int) -> bool:
+        """Returns whether there was one about this training image."""
+        before = self._without_index
+        self._without_index = [message for message in before if not is_about(message, self._splits.train, index)]
+        return len(self._without_index) < len(before)
 
     def _non_finite(self, loss: float, norm: float) -> str | None:
         self._skips = 0 if math.isfinite(norm) else self._skips + 1

@@ -94,7 +94,7 @@ class Loop:
         self.checkpointer.raise_if_failed()
         self._journal.flush()
         self._report_unforeseen_draws()
-        unreadable, allowed = len(self._journal.unreadable), self._config.data.max_unreadable
+        unreadable, allowed = self._journal.unreadable, self._config.data.max_unreadable
         with self._journal.paused():
             is_best = evaluates and self._evaluate()
             saves = saves or is_best or unreadable > allowed

@@ -27,7 +27,6 @@ class BadFile(NamedTuple):
 class Repair(NamedTuple):
     file: BadFile
     name: str
-    old_message: str
     logged_at: int | None  # the step, if the log already tells of it
 
 
@@ -66,5 +65,5 @@ def find_repairs(
         if is_readable(source, file.split, file.image, config.data, config.run.retry_seconds):
             lines = [line for other, line in logged if other[:2] == file[:2]]
             logged_at = lines[-1]["step"] if "repaired" in lines[-1] else None
-            repairs.append(Repair(file, source.name(file.image), lines[0]["message"], logged_at))
+            repairs.append(Repair(file, source.name(file.image), logged_at))
     return repairs
