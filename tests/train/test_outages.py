@@ -21,6 +21,7 @@ from xbench.data.sources import folder as folder_module
 from xbench.errors import ReadFailed, RunError, UserError
 from xbench.rundir.checkpoints import saved_steps
 from xbench.rundir.run import read_lines
+from xbench.train.evaluator import Evaluator
 from xbench.train.observers.display import Display
 
 # Four steps an epoch, and no logging point between evaluations.
@@ -127,6 +128,19 @@ def test_a_signal_ends_the_wait(root, tmp_path, straight, monkeypatch, split, sa
     assert assert_saved_and_logged(tmp_path / "run") == saved
     bring_back(root / split)
     assert_straight(train_from(root, tmp_path / "run"), straight)
+
+
+def test_a_signal_ends_an_evaluation(root, tmp_path, monkeypatch):
+    def signalling(*arguments):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return score(*arguments)
+
+    score = Evaluator._score
+    with monkeypatch.context() as patch:
+        patch.setattr(Evaluator, "_score", signalling)
+        run = train_from(root, tmp_path / "run", "train.micro_batch=2")
+    assert (run.status, run.saved_step, run.evals) == ("interrupted", 4, [])
+    assert [line["step"] for line in train_from(root, run.dir).evals] == [4, 8, 12]
 
 
 def test_a_run_saves_while_it_still_waits(root, tmp_path, straight):

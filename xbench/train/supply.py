@@ -25,7 +25,7 @@ _REMINDER_SECONDS = 30.0
 
 
 class Interrupted(Exception):
-    """A signal came while the processes were waiting for data."""
+    """A signal came while the processes were waiting for data, or evaluating."""
 
 
 @dataclass(frozen=True)
@@ -79,15 +79,17 @@ class Supply(Generic[B]):
         return batch
 
     def __iter__(self) -> Iterator[B | None]:
-        """For a caller that has no vote of its own for `lacks_next` to go in."""
-        (lacking,) = self._world.maximum(self.lacks_next)
+        """For a caller that has no vote of its own for `lacks_next` to go in. Raises `Interrupted` after a signal."""
+        (lacking,), signalled = self._world.maximum(self.lacks_next), 0
         while self._left:
+            if signalled:
+                raise Interrupted
             if lacking:
                 self.wait()
             batch = self.take()
-            vote = self._world.vote(self.lacks_next)
+            vote = self._world.vote(self.lacks_next, self._waiting.is_signalled())
             yield batch
-            (lacking,) = vote()
+            lacking, signalled = vote()
 
     def wait(self) -> None:
         """Return once every process has its next batch. Otherwise all raise: the cause, or `Interrupted`."""
