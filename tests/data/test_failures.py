@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import shutil
+import subprocess
 from urllib.error import URLError
 
 import pytest
@@ -128,8 +129,10 @@ def test_a_list_made_while_linked_files_are_away_is_not_kept(root, tmp_path, mon
     (tmp_path / "away").rename(disk)
     assert len(open_split(data, "train")) == 27
     (root / "train/Zebra/linked.jpg").symlink_to(tmp_path / "away.jpg")
-    with pytest.raises(UserError, match=r"linked\.jpg is a broken link"):
+    with pytest.raises(UserError, match=r"linked\.jpg is a broken link") as refusal:
         open_split(data, "train")
+    subprocess.run(str(refusal.value).split("`")[1], shell=True, check=True)
+    assert list(open_split(data, "train").sizes).count(0) == 1  # as the first release listed the link
 
 
 def test_packing_goes_on_after_a_failed_read_of_parquet(photos, tmp_path, monkeypatch):

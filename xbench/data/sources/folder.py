@@ -110,7 +110,12 @@ def _size(path: str) -> int:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ELOOP) or not os.path.islink(path):
             raise
-        raise UserError(f"{path} is a broken link. Restore the file that it points to, or remove it.") from error
+        quoted = shlex.quote(path)
+        raise UserError(
+            f"{path} is a broken link. Restore the file that it points to. If that is lost for good, "
+            f"`rm {quoted} && touch {quoted}` puts an empty one there, which counts as a bad file. "
+            "A run that was started with the link already broken then resumes as it was"
+        ) from error
 
 
 def _scan(folder: str) -> Index:
