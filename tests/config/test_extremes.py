@@ -2,11 +2,13 @@
 
 import math
 import re
+import shutil
 
 import pytest
+import yaml
 
 from tests.compare.fake_runs import write_run
-from tests.support import tiny
+from tests.support import ROOT, tiny
 from xbench import Run, UserError, fit, load_config, override
 from xbench.cli import main
 from xbench.config.plan import Hardware
@@ -45,6 +47,21 @@ def test_every_number_is_refused_or_trains_at_both_ends_of_its_range(tmp_path):
         run = Run.open(fit(override(base, chosen), quiet=True).dir)
         assert [math.isfinite(line["loss"]) for line in run.steps] == [True] * 3
         assert all(tensor.isfinite().all() for tensor in run.weights().values())
+
+
+def test_a_released_run_keeps_values_beyond_the_bounds_that_came_later(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/train/fixtures/run-v1", tmp_path / "run")
+    stored = yaml.safe_load((folder / "config.yaml").read_text())
+    stored["device"]["timeout_minutes"], stored["data"]["max_pixels"] = 1e300, 10**20
+    (folder / "config.yaml").write_text(yaml.safe_dump(stored))
+    assert fit(load_config(folder, [f"run.dir={folder}", "train.stop_at_step=7"]), quiet=True).status == "stopped"
+
+    stored["optim"]["eps"], stored["data"]["std"] = 1e-40, [1e-9, 1.0, 1.0]
+    (folder / "config.yaml").write_text(yaml.safe_dump(stored))
+    assert override(Run.open(folder).config, ["seed=1"]).optim.eps == 1e-40
+    assert load_config(None, ["optim.eps=1e-40", f"run.dir={folder}"]).optim.eps == 1e-40
+    with pytest.raises(UserError, match=r"optim\.eps must be"):
+        load_config(folder, ["optim.eps=1e-41", f"run.dir={folder}"])
 
 
 @pytest.mark.parametrize(

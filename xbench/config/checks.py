@@ -1,22 +1,24 @@
 """Refusing values, and combinations of values, that cannot work."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from xbench.config.schema import SETTINGS, TASK_LOSSES, Config
 from xbench.errors import UserError
 
 
-def check(config: Config) -> None:
+def check(config: Config, is_stored: Callable[[str], bool] = lambda key: False) -> None:
+    """A value that a run has stored is spared the bounds that are newer than the first release."""
     for key, setting in SETTINGS.items():
         value = setting.value(config)
         if value is None or setting.rule is None:
             continue
         nested = isinstance(value, list) and any(isinstance(item, list | dict) for item in value)
-        if nested or not setting.rule.test(value):
+        once = setting.rule.once
+        if nested or not (setting.rule.test(value) or (once and once.test(value) and is_stored(key))):
             finite = " and finite" if value == math.inf else ""
             raise UserError(f"{key} must be {setting.rule.text}{finite}, not {value!r}")
-        if key != "seed" and _is_too_large(value):  # a seed is only hashed
+        if key != "seed" and _is_too_large(value) and not is_stored(key):  # a seed is only hashed
             raise UserError(f"{key} must be at most 1e18, not {value!r}")
     for problem in _conflicts(config):
         raise UserError(problem)

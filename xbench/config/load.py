@@ -52,7 +52,7 @@ def load_config(name_or_path: str | Path | None = None, overrides: Overrides = (
     stored = dict(values) if file.name == CONFIG and is_run(file.parent) else {}
     _apply(values, _parse(overrides), "")
     _check_homes(values, stored)
-    return _build(values)
+    return _build(values, stored)
 
 
 def override(config: Config, overrides: Overrides) -> Config:
@@ -60,7 +60,7 @@ def override(config: Config, overrides: Overrides) -> Config:
     values = deepcopy(flatten(config))
     _apply(values, _parse(overrides), "")
     _check_homes(values, flatten(config))
-    return _build(values)
+    return _build(values, flatten(config))
 
 
 def dump_config(config: Config) -> str:
@@ -226,7 +226,14 @@ def _literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _build(values: dict[str, Any]) -> Config:
+def _build(values: dict[str, Any], earlier: Mapping[str, Any]) -> Config:
+    def is_stored(key: str) -> bool:
+        """Also if the command that started a run is given again."""
+        if values[key] == earlier.get(key):
+            return True
+        folder = values["run.dir"]
+        return bool(folder) and is_run(folder) and values[key] == _as_stored(expand_home(folder), key)
+
     defaults = Config()
     sections = {
         section: type(getattr(defaults, section))(
@@ -235,5 +242,11 @@ def _build(values: dict[str, Any]) -> Config:
         for section in _SECTIONS
     }
     config = Config(seed=values["seed"], **sections)
-    check(config)
+    check(config, is_stored)
     return config
+
+
+def _as_stored(run: Path, key: str) -> Any:
+    section, _, name = key.partition(".")
+    keys = read_yaml(run / CONFIG).get(section)
+    return keys.get(name) if isinstance(keys, dict) else None

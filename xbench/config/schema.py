@@ -184,7 +184,7 @@ class AugmentConfig:
     color_jitter: float = recipe(
         0.0,
         "Brightness, contrast and saturation jitter. As in timm, RandAugment turns it off.",
-        between(0, 100),
+        between(0, 100).narrowed_from(NON_NEGATIVE),
         idle=lambda c: not allows_jitter(c.augment.policy),
         replaced_by=TRANSFORM,
     )
@@ -257,7 +257,7 @@ class TrainConfig:
     epochs: int = recipe(
         100,
         "Length of the schedule. An epoch is `images // global_batch` steps.",
-        positive_up_to(1e9),
+        positive_up_to(1e9).narrowed_from(POSITIVE),
         impact=Impact(80, "longer training is usually more accurate", "epochs"),
     )
     stop_at_step: int | None = execution(None, "Checkpoint and stop here; the schedule is unchanged.", POSITIVE)
@@ -317,7 +317,9 @@ class OptimConfig:
         "A timm optimiser, perhaps after `lookahead_`. As in timm, `sgd` is Nesterov and `momentum` is not.",
         impact=Impact(88, "the same LR means another step size in each", "optimiser"),
     )
-    lr: float = recipe(1e-3, "Peak learning rate at the reference batch.", positive_up_to(1e6), folded=True)
+    lr: float = recipe(
+        1e-3, "Peak learning rate at the reference batch.", positive_up_to(1e6).narrowed_from(POSITIVE), folded=True
+    )
     lr_reference_batch: int | None = recipe(None, "The global batch at which `optim.lr` holds.", POSITIVE, folded=True)
     lr_scaling: str = recipe(
         "none", "How the LR follows the global batch.", one_of("linear", "sqrt", "none"), folded=True
@@ -336,7 +338,9 @@ class OptimConfig:
         False, "Also decay biases, norms, tokens and position embeddings.", idle=lambda c: not c.optim.weight_decay
     )
     betas: list[float] | None = recipe(None, "Adam's or LAMB's betas. Unset: the optimiser's.", each(2, BELOW_ONE))
-    eps: float | None = recipe(None, "Adam's or LAMB's eps. Unset: the optimiser's.", between(1e-37, 1e6))
+    eps: float | None = recipe(
+        None, "Adam's or LAMB's eps. Unset: the optimiser's.", between(1e-37, 1e6).narrowed_from(POSITIVE)
+    )
     momentum: float = recipe(0.9, "Momentum, for the optimisers that have it.", BELOW_ONE)
     clip_norm: float | None = recipe(
         None,
@@ -362,7 +366,9 @@ class ScheduleConfig:
         one_of("step", "epoch"),
         impact=Impact(22, "a staircase against a smooth curve; matters in short runs", "LR updates"),
     )
-    warmup_epochs: float = recipe(0.0, "Length of the linear warm-up.", between(0, 1e9), folded=True)
+    warmup_epochs: float = recipe(
+        0.0, "Length of the linear warm-up.", between(0, 1e9).narrowed_from(NON_NEGATIVE), folded=True
+    )
     warmup_steps: int | None = recipe(
         None, "The same in steps; overrides `schedule.warmup_epochs`.", NON_NEGATIVE, folded=True
     )
@@ -379,7 +385,10 @@ class ScheduleConfig:
     )
     cooldown_epochs: int = recipe(0, "The last epochs of `train.epochs`, held at `schedule.min_lr`.", NON_NEGATIVE)
     decay_epochs: float = recipe(
-        30.0, "For `step`: epochs between drops.", between(0.001, 1e18), idle=lambda c: c.schedule.name != "step"
+        30.0,
+        "For `step`: epochs between drops.",
+        between(0.001, 1e18).narrowed_from(POSITIVE),
+        idle=lambda c: c.schedule.name != "step",
     )
     decay_rate: float = recipe(0.1, "For `step`: factor of each drop.", SHARE, idle=lambda c: c.schedule.name != "step")
     lag_epochs: int = recipe(
@@ -422,14 +431,18 @@ class DeviceConfig:
         None, "Samples per pass in exact mode. Unset: an eighth of the global batch, at most 32.", POSITIVE
     )
     threads: int | None = execution(
-        None, "CPU threads for arithmetic. Unset: torch's, or 1 in exact mode.", between(1, 1024)
+        None,
+        "CPU threads for arithmetic. Unset: torch's, or 1 in exact mode.",
+        between(1, 1024).narrowed_from(POSITIVE),
     )
     compile: bool = execution(False, "Use `torch.compile`. XLA always compiles.")
     replay: bool = execution(True, "On XLA, trace the step and evaluation once and replay them, where that is sound.")
     channels_last: bool | None = execution(
         None, "Keep images and convolutions channels-last on CUDA. Unset: on, except for a module of your own."
     )
-    timeout_minutes: float = execution(30.0, "How long a process waits for a silent one.", between(0.01, 1e6))
+    timeout_minutes: float = execution(
+        30.0, "How long a process waits for a silent one. It is kept within 0.01 to 1e6.", POSITIVE
+    )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -14,6 +14,10 @@ class Rule:
 
     text: str
     test: Callable[[Any], bool]
+    once: "Rule | None" = None  # the wider rule of an earlier release, which holds for the values that a run has stored
+
+    def narrowed_from(self, once: "Rule") -> "Rule":
+        return replace(self, once=once)
 
 
 def one_of(*choices: str) -> Rule:
@@ -21,12 +25,13 @@ def one_of(*choices: str) -> Rule:
 
 
 def each(length: int, rule: Rule) -> Rule:
-    return Rule(f"{length} numbers, each {rule.text}", lambda v: len(v) == length and all(map(rule.test, v)))
+    once = rule.once and each(length, rule.once)
+    return Rule(f"{length} numbers, each {rule.text}", lambda v: len(v) == length and all(map(rule.test, v)), once)
 
 
 def span(rule: Rule) -> Rule:
-    pair = each(2, rule)
-    return Rule(f"[low, high], each {rule.text}", lambda v: pair.test(v) and v[0] <= v[1])
+    pair, once = each(2, rule), rule.once and span(rule.once)
+    return Rule(f"[low, high], each {rule.text}", lambda v: pair.test(v) and v[0] <= v[1], once)
 
 
 def between(low: float, high: float) -> Rule:
@@ -53,8 +58,8 @@ PROBABILITY = between(0, 1)
 BELOW_ONE = Rule("from 0 to below 1", lambda v: 0 <= v < 1)
 SHARE = positive_up_to(1)
 # Far beyond any recipe's values, yet their products and squares still fit in float32.
-STRENGTH = between(0, 1e6)
-DIVISOR = between(1e-6, 1e6)
+STRENGTH = between(0, 1e6).narrowed_from(NON_NEGATIVE)
+DIVISOR = between(1e-6, 1e6).narrowed_from(POSITIVE)
 WEIGHTS = Rule(
     "balanced, a number, or a list of one number a class, each from 0 to 1e9",
     lambda v: v == "balanced" or _are_weights(v),

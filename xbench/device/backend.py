@@ -45,7 +45,7 @@ class Backend(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.timeout = timedelta(minutes=config.device.timeout_minutes)
+        self.timeout = timedelta(minutes=min(max(config.device.timeout_minutes, 0.01), 1e6))  # gloo counts in 64 bits
         self._undo = ExitStack()
         # A reduction's order follows the thread count, which launchers and hosts choose differently.
         threads = config.device.threads or (1 if config.device.exact else None)
