@@ -141,6 +141,10 @@ def test_a_result_that_cannot_be_printed_is_an_error_but_a_run_goes_on(folder, c
     with printing_to(full_disk()):
         assert main(["diff", "demo", "demo"]) == 2
     assert "error: cannot write to stdout: No space left on device" in capsys.readouterr().err
+    for arguments in (["--version"], ["train", "--help"]):
+        with printing_to(full_disk()), pytest.raises(SystemExit, match="2"):
+            main(arguments)
+        assert "error: cannot write to stdout" in capsys.readouterr().err
 
 
 def test_the_xla_launcher_starts_its_script_without_a_stderr(monkeypatch):

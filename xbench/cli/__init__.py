@@ -35,17 +35,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end a run
     with forgiving_output() as errors:
-        status = _run_and_report(argv)
-        sys.stdout.flush()
-        return _after_lost_output(status, errors, argv)
+        try:
+            status = _run_and_report(argv)
+        except SystemExit as leaving:
+            if leaving.code:
+                raise
+            raise SystemExit(_after_lost_output(0, errors, prints_its_result=True)) from None  # --help or --version
+        prints_its_result = argv[0] not in _WRITING_FILES or bool({"--json", "--dry-run"} & set(argv))
+        return _after_lost_output(status, errors, prints_its_result=prints_its_result)
 
 
-def _after_lost_output(status: int, errors: WriteErrors, argv: list[str]) -> int:
+def _after_lost_output(status: int, errors: WriteErrors, *, prints_its_result: bool) -> int:
     """A reader who has left wants no more. But a result that a full disk has cut short must not pass for whole."""
+    sys.stdout.flush()
     error = next((error for number, error in errors.items() if number not in READER_GONE), None)
     if error is None:
         return status
-    prints_its_result = argv[0] not in _WRITING_FILES or bool({"--json", "--dry-run"} & set(argv))
     level = "error" if prints_its_result else "warning"
     print(f"xbench: {level}: cannot write to stdout: {error.strerror}; output was lost", file=sys.stderr)
     return max(status, UserError.exit_status) if prints_its_result else status
