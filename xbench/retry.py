@@ -1,14 +1,17 @@
 """Waiting out a disk or a network that fails for a moment."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
+Deadline = Callable[[], float]  # a time by `time.monotonic`, which is infinite until there is one
+
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
-_SECONDS_IN_A_HURRY = 2.0  # launchers kill 30 s after their signal
+_LONGEST_PAUSE_BEFORE_A_DEADLINE = 0.5
 
 
 def retried(
@@ -17,23 +20,24 @@ def retried(
     errors: type[Exception] = OSError,
     *,
     on_first_failure: Callable[[Exception], None] = lambda error: None,
-    in_a_hurry: Callable[[], bool] = lambda: False,
+    deadline: Deadline = lambda: math.inf,
 ) -> T:
-    """Call `action` until it succeeds, with pauses that double. After `seconds` its error is raised.
+    """Call `action` until it succeeds, with pauses that double.
 
-    Once `in_a_hurry` is true, as after a signal, only a moment of that time is left.
+    Its error is raised `seconds` after the first failure, which may itself be slow in coming, or at the `deadline`.
     """
-    deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
+    failed_at, pause = math.inf, _FIRST_PAUSE
     while True:
         try:
             return action()
         except errors as error:
-            if in_a_hurry():
-                deadline = min(deadline, time.monotonic() + _SECONDS_IN_A_HURRY)
-            left = deadline - time.monotonic()
+            now = time.monotonic()
+            is_first, failed_at = failed_at == math.inf, min(failed_at, now)
+            left = min(failed_at + seconds, deadline()) - now
             if left <= 0:
                 raise
-            if pause == _FIRST_PAUSE:
+            if is_first:
                 on_first_failure(error)
-        time.sleep(min(pause, left))
+        longest = _LONGEST_PAUSE if deadline() == math.inf else _LONGEST_PAUSE_BEFORE_A_DEADLINE
+        time.sleep(min(pause, longest, left))
         pause = min(2 * pause, _LONGEST_PAUSE)

@@ -21,7 +21,7 @@ def checkpoint(folder, step):
 
 def contents(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file() and not path.is_symlink())
-    return {path.relative_to(folder): path.read_bytes() for path in files if path.name != ".lock"}
+    return {path.relative_to(folder): path.read_bytes() for path in files if path.name not in (".lock", ".claim")}
 
 
 def assert_same_logs(folder, reference):

@@ -18,6 +18,9 @@ from tests.support import Child, assert_same_bits
 from xbench import Observer, Run, RunError, UserError
 from xbench.cli import main
 from xbench.model.weights import read_weights
+from xbench.retry import retried
+from xbench.rundir import disk, writer
+from xbench.train import interrupt
 
 
 class At(Observer):
@@ -113,6 +116,7 @@ def train_until_a_signal_on_a_full_disk(folder):
         leave_room((folder / "steps.jsonl").stat().st_size + 30)
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGTERM)).start()
 
+    interrupt._SECONDS_TO_SAVE = 0.3
     quick(folder, "run.retry_seconds=300", observers=[At({17: fill})])
 
 
@@ -139,3 +143,66 @@ def test_a_run_does_not_write_into_another_that_took_its_name(folder, straight):
     with pytest.raises(RunError, match="was replaced during the run"):
         quick(folder, observers=[At({17: replace})])
     assert contents(folder) == contents(straight.dir) and Run.open(folder).status == "finished"
+
+
+def take_away(folder, monkeypatch, *, leaving_a_mount_point):
+    """Until the run has warned of it."""
+    away = folder.rename(folder.with_name("away"))
+    if leaving_a_mount_point:
+        folder.mkdir()
+
+    def bring_back(error):
+        if away.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            away.rename(folder)
+
+    monkeypatch.setattr(disk, "_warning", lambda *_: bring_back)
+
+
+@pytest.mark.parametrize("mount_point", [False, True])
+def test_logs_are_not_measured_while_the_disk_is_away(folder, straight, monkeypatch, mount_point):
+    def leaving(*arguments):
+        take_away(folder, monkeypatch, leaving_a_mount_point=mount_point)
+        return manifest_with(*arguments)
+
+    manifest_with = writer._manifest_with
+    monkeypatch.setattr(writer, "_manifest_with", leaving)
+    assert quick(folder, "run.retry_seconds=5").altered_logs() == []
+    assert_same_logs(folder, straight.dir)
+
+
+def test_a_bare_mount_point_takes_no_lines_and_new_inodes_are_the_same_run(folder, straight, monkeypatch):
+    def remount():
+        shutil.copytree(folder.rename(folder.with_name("old")), folder)
+
+    moments = {16: remount, 17: lambda: take_away(folder, monkeypatch, leaving_a_mount_point=True)}
+    quick(folder, "run.retry_seconds=5", observers=[At(moments)])
+    assert_same_logs(folder, straight.dir)
+
+
+def test_a_log_that_stays_short_is_named_and_costs_no_training(folder, straight, capsys):
+    run = quick(folder, observers=[At({17: lambda: os.truncate(folder / "steps.jsonl", 150)})])
+    assert "steps.jsonl has 150 of the" in capsys.readouterr().err
+    assert ([line["step"] for line in run.steps], run.altered_logs()) == ([1, 17, 18], ["steps.jsonl"])
+    assert run.steps[-1] == straight.steps[-1]
+
+
+def test_after_a_signal_a_save_outlasts_seconds_without_the_disk(folder):
+    def signal_and_drop_out():
+        os.kill(os.getpid(), signal.SIGTERM)
+        threading.Timer(2.5, folder.rename(folder.with_name("away")).rename, [folder]).start()
+
+    run = quick(folder, "run.retry_seconds=60", observers=[At({17: signal_and_drop_out})])
+    assert (run.status, run.saved_step) == ("interrupted", 17)
+
+
+def test_a_failure_that_is_slow_in_coming_is_still_tried_again():
+    errors = [OSError(errno.EIO, "timed out")]
+
+    def read():
+        if errors:
+            time.sleep(0.1)
+            raise errors.pop()
+        return "content"
+
+    assert retried(read, 0.05) == "content"

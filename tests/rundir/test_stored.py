@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +13,9 @@ from torch import nn
 
 from tests.rundir.support import QUICK, assert_same_logs, checkpoint, contents, quick
 from tests.support import ROOT, assert_same_bits, tiny, train
-from xbench import Run, RunError, UserError, fit, load_config
+from xbench import Observer, Run, RunError, UserError, fit, load_config
 from xbench.cli import main
+from xbench.rundir.identity import recipe_hash
 from xbench.rundir.logs import length_through
 from xbench.rundir.tensors import read_tensors, write_tensors
 from xbench.train.stepper import Stepper
@@ -67,8 +69,9 @@ class TestForeignFiles:
             (folder / "config.yaml").unlink(missing_ok=True)
             (folder / "steps.jsonl").write_text("")
 
-    def test_a_flipped_bit_in_the_runs_hash_is_damage(self, folder):
-        path, signed = checkpoint(folder, 15), Run.open(folder).manifest["run_hash"].encode()
+    @pytest.mark.parametrize("key", [None, b'xbench"', b"__metadata__"])
+    def test_a_flipped_bit_in_the_runs_hash_or_the_headers_key_is_damage(self, folder, key):
+        path, signed = checkpoint(folder, 15), key or Run.open(folder).manifest["run_hash"].encode()
         path.write_bytes(path.read_bytes().replace(signed, bytes([signed[0] ^ 1]) + signed[1:]))
         assert quick(folder, "train.stop_at_step=11").legs[-1]["start_step"] == 10
 
@@ -92,6 +95,38 @@ class TestForeignFiles:
         config = shutil.copytree(RELEASED, tmp_path / "run") / "config.yaml"
         config.write_text(config.read_text().replace("seed: 0", "seed: 1"))
         assert_refused(config.parent, "is not the recipe", resume_released)
+
+
+def test_weights_of_format_1_that_a_kill_left_ahead_of_the_checkpoint_stay_the_runs_own(tmp_path):
+    class Dying(Observer):
+        def before_step(self, step):
+            raise KeyboardInterrupt
+
+    folder = shutil.copytree(RELEASED, tmp_path / "run")
+    tensors, header = read_tensors(folder / "weights.safetensors")
+    write_tensors(folder / "weights.safetensors", tensors, header | {"step": 7})
+    with (folder / "steps.jsonl").open("a") as log:
+        log.write('{"step": 7}\n')
+    with pytest.raises(KeyboardInterrupt):
+        fit(load_config(folder, [f"run.dir={folder}", "train.stop_at_step=7"]), observers=[Dying()])
+    assert resume_released(folder).status == "stopped"
+
+
+def test_a_run_of_format_1_whose_script_gave_ints_for_floats_resumes(tmp_path):
+    folder = shutil.copytree(RELEASED, tmp_path / "run")
+    config, manifest = load_config(folder), json.loads((folder / "manifest.json").read_text())
+    scripts = replace(config, augment=replace(config.augment, vflip=0), distill=replace(config.distill, tau=1))
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"recipe_hash": recipe_hash(scripts)}))
+    assert resume_released(folder).status == "stopped"
+
+
+def test_a_manifest_that_is_behind_the_last_checkpoint_and_lacks_a_setting(folder, straight):
+    for name in ("steps.jsonl", "evals.jsonl", checkpoint("", 18)):
+        shutil.copy(straight.dir / name, folder / name)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["legs"][0]["execution"]["data.max_pixels"]
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"best_step": None}))
+    assert quick(folder).manifest["best_step"] == straight.manifest["best_step"]
 
 
 def test_equal_runs_have_equal_checksums(folder, straight):

@@ -43,7 +43,11 @@ SHORT += ("train.epochs=2", "train.eval_every=1", "train.ema_decay=0.9")
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file() and path.name not in (".lock", ".claim")
+    }
 
 
 def wait_for_steps(folder, count):

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
@@ -19,8 +19,15 @@ from xbench.files import PARTIAL_SUFFIX
 from xbench.rundir import run
 from xbench.rundir.checkpoints import Checkpoint, checkpoint_path, latest_checkpoint
 from xbench.rundir.disk import read_patiently
-from xbench.rundir.identity import describe_parts, differences, identity, recipe_hash, trained_legs
-from xbench.rundir.lock import LOCK, locked
+from xbench.rundir.identity import (
+    describe_parts,
+    differences,
+    identity,
+    possible_recipe_hashes,
+    recipe_hash,
+    trained_legs,
+)
+from xbench.rundir.lock import LOCK, TOKEN, locked
 from xbench.rundir.manifest import DataRecord, Manifest, PartRecord
 from xbench.rundir.ownership import check_checkpoints
 from xbench.rundir.tensors import select_prefix
@@ -34,6 +41,8 @@ class Claim:
     dir: Path
     manifest: Manifest | None = None  # None: a new run
     checkpoint: Checkpoint | None = None
+    format_1_weights_step: int = 0  # a kill during a save may have left them ahead of the checkpoint
+    token: bytes = b""  # of the lock; a finished run is not locked
 
     @property
     def finished(self) -> bool:
@@ -53,22 +62,22 @@ def claim(config: Config, data: DataRecord, model: str, held: ExitStack, warn: C
         folder = expand_home(config.run.dir, "run.dir") if config.run.dir else _new_folder(config, model)
         if not (claimed := _inspect(folder, config, data)).finished:
             folder.mkdir(parents=True, exist_ok=True)
-            held.enter_context(locked(folder))
+            token = held.enter_context(locked(folder))
             held.callback(_remove_if_unused, folder)
-            claimed = _inspect(folder, config, data)  # again, now that nobody else can change it
+            claimed = replace(_inspect(folder, config, data), token=token)  # again, now that nobody else can change it
         if claimed.manifest is None:
             return claimed
         old = run.Run(folder, claimed.manifest)
         if claimed.finished:
             restore_weights(old, None, _weights_files(config), warn, config.run.retry_seconds)
             return claimed
-        return Claim(folder, old.manifest, _resume_point(old, config, warn))
+        return replace(_resume_point(old, config, warn), token=claimed.token)
     except OSError as error:
         raise UserError(f"run.dir cannot be written: {error}") from error
 
 
-def _resume_point(old: run.Run, config: Config, warn: Callable[[str], None]) -> Checkpoint | None:
-    """The checkpoint to go on from. Nothing is repaired until every file is known to be the run's own."""
+def _resume_point(old: run.Run, config: Config, warn: Callable[[str], None]) -> Claim:
+    """Finds the checkpoint to go on from. Nothing is repaired until every file is known to be the run's own."""
     folder, seconds = old.dir / run.CHECKPOINTS, config.run.retry_seconds
     check_checkpoints(old, seconds)
     checkpoint, damaged = latest_checkpoint(folder, seconds)
@@ -77,7 +86,7 @@ def _resume_point(old: run.Run, config: Config, warn: Callable[[str], None]) -> 
         raise UserError(
             f"{old.dir} reached step {reached}, but {run.CHECKPOINTS}/ is gone. Restore it, or choose a new run.dir"
         )
-    restore_weights(old, checkpoint, _weights_files(config), warn, seconds)
+    weights_step = restore_weights(old, checkpoint, _weights_files(config), warn, seconds)
     for leftover in (*old.dir.glob(f".*{PARTIAL_SUFFIX}"), *folder.glob(f".*{PARTIAL_SUFFIX}")):
         leftover.unlink()
     if checkpoint:
@@ -87,7 +96,7 @@ def _resume_point(old: run.Run, config: Config, warn: Callable[[str], None]) -> 
             warn(f"{reason}; {instead}")
         if checkpoint.step < old.saved_step and not damaged:
             warn(f"warning: {checkpoint_path(folder, old.saved_step)} is gone; {instead}")
-    return checkpoint
+    return Claim(old.dir, old.manifest, checkpoint, weights_step)
 
 
 def _weights_files(config: Config) -> list[str]:
@@ -142,10 +151,15 @@ def _inspect(folder: Path, config: Config, data: DataRecord) -> Claim:
             f"Undo that to resume it. To start a new run from its weights, choose a new run.dir "
             f"and add model.checkpoint={folder}"
         )
-    is_known = old.manifest["recipe_hash"] in (recipe_hash(old.config), recipe_hash(config))
-    if "recipe_checksum" not in old.manifest and not is_known:
+    if "recipe_checksum" not in old.manifest and not _has_its_recipe_hash(old, config):
         raise old.altered_config_error()
     return Claim(folder, old.manifest)
+
+
+def _has_its_recipe_hash(old: run.Run, config: Config) -> bool:
+    """All that ties a run of format 1 to its config."""
+    hashes = itertools.chain([recipe_hash(config)], possible_recipe_hashes(old.config))
+    return old.manifest["recipe_hash"] in hashes
 
 
 def _new_folder(config: Config, model: str) -> Path:
@@ -168,6 +182,7 @@ def _safe(name: str) -> str:
 
 def _remove_if_unused(folder: Path) -> None:
     with suppress(OSError):  # it may be gone, a mount point, or the working directory
-        if [path.name for path in folder.iterdir()] == [LOCK]:
+        if {path.name for path in folder.iterdir()} == {LOCK, TOKEN}:
+            (folder / TOKEN).unlink()
             (folder / LOCK).unlink()
             folder.rmdir()

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from xbench.errors import RunError, UserError
-from xbench.retry import retried
+from xbench.retry import Deadline, retried
+from xbench.rundir.lock import TOKEN
 
 T = TypeVar("T")
 
@@ -24,15 +25,15 @@ def read_patiently(path: Path, read: Callable[[Path], T], seconds: float) -> T:
         raise RunError(f"{problem}; run the same command again once it can be read") from error
 
 
-def write_patiently(folder: Path, write: Callable[[], T], seconds: float, in_a_hurry: Callable[[], bool]) -> T:
+def write_patiently(folder: Path, write: Callable[[], T], seconds: float, deadline: Deadline) -> T:
     """`write` changes the run in `folder`, and must be safe to repeat."""
     try:
         warn = _warning(f"cannot write to {folder}", seconds)
-        return retried(write, seconds, on_first_failure=warn, in_a_hurry=in_a_hurry)
+        return retried(write, seconds, on_first_failure=warn, deadline=deadline)
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and not os.path.isdir(folder):
+        if isinstance(error, FileNotFoundError) and not os.path.exists(folder / TOKEN):
             raise RunError(
-                f"run.dir={folder} is gone: it was deleted or moved, or its disk is away. "
+                f"run.dir={folder} is gone: it or its {TOKEN} was deleted or moved, or its disk is away. "
                 "Once it is back, the same command resumes from its last checkpoint"
             ) from error
         raise RunError(

@@ -1,7 +1,8 @@
 """What must be the same for two legs or two processes to be one run, and for two runs to be one experiment."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import xxhash
@@ -10,10 +11,26 @@ from xbench.config.schema import SETTINGS, Config, flatten
 from xbench.rundir.manifest import DataRecord, Facts, Leg, PartRecord, SourceWeights
 
 _LOCAL_MODEL = "local-dir:"
+_MOST_GUESSED_INTS = 4  # some 10,000 hashes
 
 
 def recipe_hash(config: Config) -> str:
     return _hash(_without_added_defaults(flatten(config, "recipe")))
+
+
+def possible_recipe_hashes(config: Config) -> Iterator[str]:
+    """What `recipe_hash` may have been before `config` was stored: a script's 0 is hashed as 0, but stored as 0.0."""
+    recipe = _without_added_defaults(flatten(config, "recipe"))
+    as_ints = {key: _with_ints(value) for key, value in recipe.items() if repr(_with_ints(value)) != repr(value)}
+    for count in range(_MOST_GUESSED_INTS + 1):
+        for changes in combinations(as_ints.items(), count):
+            yield _hash(recipe | dict(changes))
+
+
+def _with_ints(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_ints, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def recipe_checksum(config: Config) -> str:

@@ -3,29 +3,39 @@
 import errno
 import fcntl
 import socket
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import getpid
 from pathlib import Path
 
-from xbench.errors import UserError
+from xbench.errors import RunError, UserError
+from xbench.files import write_atomically
 
 LOCK = ".lock"
+TOKEN = ".claim"  # a file of its own, since closing the lock file after a read would drop the lock
 
 _held: set[Path] = set()  # a POSIX lock does not stop its own process
 
 
-def lock_id(folder: Path) -> int | None:
-    """The inode of the lock file, which no other file can have while this one is held open."""
-    try:
-        return (folder / LOCK).stat().st_ino
-    except FileNotFoundError:
-        return None
+def check_still_ours(folder: Path, token: bytes) -> None:
+    """The lock does not stop someone from deleting the directory, and then starting a new run under its name.
+
+    Raises an OSError while the disk is away, even if it has left an empty mount point.
+    """
+    if (folder / TOKEN).read_bytes() != token:
+        raise RunError(
+            f"run.dir={folder} was replaced during the run, so nothing more is written to it. "
+            "If you have the original, give that as run.dir to resume"
+        )
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """A POSIX lock: it ends with the process, however that dies, and loader workers do not inherit it."""
+def locked(folder: Path) -> Iterator[bytes]:
+    """A POSIX lock: it ends with the process, however that dies, and loader workers do not inherit it.
+
+    Yields a token by which to know the directory again. Inodes would not do, as they may change with each mount.
+    """
     path = folder.resolve() / LOCK
     if path in _held:
         raise UserError(f"this process is already writing {folder}; choose another run.dir")
@@ -42,8 +52,10 @@ def locked(folder: Path) -> Iterator[None]:
         file.truncate(0)
         file.write(f"process {getpid()} on {socket.gethostname()}")
         file.flush()
+        token = uuid.uuid4().hex.encode()
+        write_atomically(folder / TOKEN, token)
         _held.add(path)
         try:
-            yield
+            yield token
         finally:
             _held.remove(path)

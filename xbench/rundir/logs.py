@@ -3,8 +3,9 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ from xbench.rundir.manifest import LogMark
 
 _CHUNK_BYTES = 1 << 20
 _STEP = re.compile(rb'\{"step": (\d+)\b.*\n')
+
+
+class ShortLogError(OSError):
+    """The file under a log's name lacks lines that were written to it."""
 
 
 class Log:
@@ -33,7 +38,7 @@ class Log:
         return {"bytes": self._length, "checksum": self._hasher.hexdigest()}
 
     def cut(self) -> None:
-        with suppress(FileNotFoundError):
+        with _empty_if_missing(self.path):
             os.truncate(self.path, self._length)
 
     def add(self, lines: Sequence[Mapping[str, Any]]) -> None:
@@ -44,6 +49,8 @@ class Log:
         if not self._waiting:
             return
         with self.path.open("ab") as file:
+            if file.tell() < self._length:
+                raise ShortLogError(f"{self.path.name} has {file.tell()} of the {self._length} bytes written to it")
             if self._size_before_attempt is None:
                 self._size_before_attempt = file.tell()
             elif file.tell() > self._size_before_attempt:
@@ -53,8 +60,13 @@ class Log:
         self._length += len(self._waiting)
         self._waiting, self._size_before_attempt = b"", None
 
+    def accept_loss(self) -> None:
+        """Go on from the whole lines that a shortened file still has."""
+        self._hasher, self._length = _hashed(self.path, length_through(self.path, sys.maxsize))
+        self._size_before_attempt = self._length
+
     def sync(self) -> None:
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
+        with _empty_if_missing(self.path), self.path.open("rb") as file:
             os.fsync(file.fileno())
 
 
@@ -86,7 +98,7 @@ def has_every_step(path: Path, last_step: int) -> bool:
 def _steps(path: Path) -> Iterator[tuple[int | None, int]]:
     """Each line's step, if it can be read, and where the line ends."""
     end = 0
-    with suppress(FileNotFoundError), path.open("rb") as file:
+    with _empty_if_missing(path), path.open("rb") as file:
         for line in file:
             end += len(line)
             match = _STEP.fullmatch(line)
@@ -95,8 +107,18 @@ def _steps(path: Path) -> Iterator[tuple[int | None, int]]:
 
 def _hashed(path: Path, most_bytes: int) -> tuple[xxhash.xxh3_64, int]:
     hasher, length = xxhash.xxh3_64(), 0
-    with suppress(FileNotFoundError), path.open("rb") as file:
+    with _empty_if_missing(path), path.open("rb") as file:
         while chunk := file.read(min(_CHUNK_BYTES, most_bytes - length)):
             hasher.update(chunk)
             length += len(chunk)
     return hasher, length
+
+
+@contextmanager
+def _empty_if_missing(path: Path) -> Iterator[None]:
+    """A log has no file before its first line. But a disk that is away says nothing of the log."""
+    try:
+        yield
+    except FileNotFoundError:
+        if not path.parent.is_dir() or path.exists():  # still away, or already back
+            raise

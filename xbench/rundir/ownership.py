@@ -56,7 +56,8 @@ def _why_foreign(run: Run, path: Path, header: dict[str, Any], retry_seconds: fl
 
 def _why_foreign_in_format_1(run: Run, header: dict[str, Any], retry_seconds: float) -> str | None:
     """Such a file does not name its run, so it is held against the manifest and the logs."""
-    is_recorded = header["step"] <= max(leg["end_step"] for leg in run.legs)
+    recorded = [run.manifest.get("run_hash_after_step", 0), *(leg["end_step"] for leg in run.legs)]
+    is_recorded = header["step"] <= max(recorded)
     is_logged = partial(has_every_step, last_step=header["step"])
     if not (is_recorded or read_patiently(run.dir / STEPS, is_logged, retry_seconds)):
         return f"the run never reached step {header['step']}"

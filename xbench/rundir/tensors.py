@@ -19,6 +19,7 @@ from xbench.rundir.disk import read_patiently
 NEWEST_VERSION = 2  # which adds `run_hash` and `logs` to the header; a file without them is still written as 1
 _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_SIGNS_OF_OUR_HEADER = (rb'"{\"format_version\": ', b'"checksum":')
 
 
 class DamagedFileError(UserError):
@@ -47,10 +48,13 @@ def read_tensors(path: Path, retry_seconds: float = 0) -> tuple[dict[str, Tensor
         loaded = load(content)
     except SafetensorError as error:
         raise DamagedFileError(f"{path} is damaged: {error}") from error
-    metadata, header = _parse_header(path, _header_bytes(io.BytesIO(content)))
+    text = _header_bytes(io.BytesIO(content))
+    metadata, header = _parse_header(path, text)
     del content
     tensors = {name: loaded.pop(name).clone() for name in sorted(loaded)}  # into torch's own, aligned memory
     if "xbench" not in metadata:
+        if all(sign in text for sign in _SIGNS_OF_OUR_HEADER):
+            raise DamagedFileError(f"{path} is damaged: the key of its header has changed")
         return tensors, {}
     # The checksum comes first, and so can never change: a flipped bit must not pass for a newer version.
     if digest(tensors, metadata["xbench"]) != metadata.get("checksum"):

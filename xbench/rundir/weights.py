@@ -37,9 +37,13 @@ def read_run_weights(run: Run, name: str, retry_seconds: float) -> Saved:
 
 def restore_weights(
     run: Run, checkpoint: Checkpoint | None, names: list[str], warn: Callable[[str], None], retry_seconds: float
-) -> None:
-    """Write the files again that are lost, damaged or old, from the `checkpoint` that the run resumes from, if any."""
-    for name in [name for name in names if not _from_file(run, name, retry_seconds) and (checkpoint or run.saved_step)]:
+) -> int:
+    """Write the files again that are lost, damaged or old, from the `checkpoint` that the run resumes from, if any.
+
+    Returns the latest step of the sound ones that are of format 1, or 0.
+    """
+    headers = {name: found[1] for name in names if (found := _from_file(run, name, retry_seconds))}
+    for name in [name for name in names if name not in headers and (checkpoint or run.saved_step)]:
         try:
             saved = weights_in(checkpoint)[name] if checkpoint else _from_checkpoint(run, name, retry_seconds)
             write_tensors(run.dir / name, *saved)
@@ -48,6 +52,7 @@ def restore_weights(
             warn(f"warning: {error}")
         except OSError as error:  # whatever reads them falls back on the checkpoint
             warn(f"warning: {run.dir / name} is lost, damaged or old, and cannot be written again: {error}")
+    return max((header["step"] for header in headers.values() if "run_hash" not in header), default=0)
 
 
 def _from_file(run: Run, name: str, retry_seconds: float) -> Saved | None:

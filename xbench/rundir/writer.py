@@ -18,14 +18,15 @@ from xbench.config.schema import Config, flatten
 from xbench.errors import RunError
 from xbench.files import write_atomically
 from xbench.metrics import Metric
+from xbench.retry import Deadline
 from xbench.rundir import run
 from xbench.rundir.checkpoints import Checkpoint, prune, write_checkpoint
 from xbench.rundir.claim import Claim
 from xbench.rundir.disk import read_patiently, write_patiently
 from xbench.rundir.environment import describe_environment
 from xbench.rundir.identity import recipe_checksum, recipe_hash, run_hash
-from xbench.rundir.lock import lock_id
-from xbench.rundir.logs import Log, has_every_step, length_through
+from xbench.rundir.lock import check_still_ours
+from xbench.rundir.logs import Log, ShortLogError, has_every_step, length_through
 from xbench.rundir.manifest import FORMAT_VERSION, Facts, Leg, Manifest, PartRecord, Status, TimmModel
 from xbench.rundir.tensors import NEWEST_VERSION, write_tensors
 from xbench.rundir.weights import weights_in
@@ -54,7 +55,7 @@ def new_leg(start: int, plan: Plan, device: dict[str, Any], parts: Mapping[str, 
 class RunWriter:
     """One leg of a run. Only rank 0 has one.
 
-    A write that fails is tried again for `run.retry_seconds`, or for a moment once `in_a_hurry` is true.
+    A write that fails is tried again for `run.retry_seconds`, or until the `deadline` if that comes first.
     """
 
     def __init__(
@@ -65,18 +66,19 @@ class RunWriter:
         facts: Facts,
         metrics: Sequence[Metric],
         timm_model: TimmModel | None,
-        in_a_hurry: Callable[[], bool],
+        deadline: Deadline,
     ) -> None:
         self.dir, self.leg = claim.dir, leg
-        self._settings, self._in_a_hurry = config.run, in_a_hurry
+        self._settings, self._deadline, self._token = config.run, deadline, claim.token
         self._clock = time.monotonic()
-        self._lock_id = read_patiently(self.dir, lock_id, config.run.retry_seconds)
         self.manifest = _manifest_with(leg, claim, config, facts, metrics, timm_model)
+
+        def reopen(path: Path) -> tuple[Log, bool]:
+            return self._while_ours(partial(_reopen_log, path, claim.checkpoint))
 
         self._logs: dict[str, Log] = {}
         self.newly_altered_logs: list[str] = []
         for name in _LOGS:
-            reopen = partial(_reopen_log, checkpoint=claim.checkpoint)
             self._logs[name], is_intact = read_patiently(self.dir / name, reopen, config.run.retry_seconds)
             self.newly_altered_logs += [] if is_intact else [name]
         # From here on the marks cover the logs as they are, so what was found in them must be remembered.
@@ -92,12 +94,12 @@ class RunWriter:
 
     def log(self, name: str, lines: Sequence[run.Line]) -> None:
         self._logs[name].add(lines)
-        self._write(self._logs[name].write)
+        self._append(self._logs[name])
 
     def checkpoint_of(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> Checkpoint:
         """Tied to this run, and to its logs as they are now."""
         for log in self._logs.values():
-            self._write(log.write)  # lines may be left from a failure, and no save may get ahead of them
+            self._append(log)  # lines may be left from a failure, and no save may get ahead of them
         header = {
             "format_version": NEWEST_VERSION,
             "run_hash": self.manifest["run_hash"],
@@ -128,23 +130,29 @@ class RunWriter:
             self._write(self._write_manifest)
             return
         with suppress(OSError, RunError):  # keep the first error, and do not wait for the disk a second time
-            self._check_still_ours()
-            self._write_manifest()
+            self._while_ours(self._write_manifest)
+
+    def _append(self, log: Log) -> None:
+        try:
+            self._write(log.write)
+        except RunError as error:
+            if not isinstance(error.__cause__, ShortLogError):
+                raise
+            # The directory is there and the lines have not come back. Stopping would lose the training as well.
+            if log.path.name in _CHECKED_LOGS:
+                self.manifest["altered_logs"] = sorted({*self.manifest["altered_logs"], log.path.name})
+            self._write(log.accept_loss)
+            self._write(log.write)
 
     def _write(self, write: Callable[[], T]) -> T:
-        def checked_write() -> T:
-            self._check_still_ours()
-            return write()
+        return write_patiently(self.dir, partial(self._while_ours, write), self._settings.retry_seconds, self._deadline)
 
-        return write_patiently(self.dir, checked_write, self._settings.retry_seconds, self._in_a_hurry)
-
-    def _check_still_ours(self) -> None:
-        """The lock does not stop someone from deleting the directory, and then starting a new run under its name."""
-        if lock_id(self.dir) not in (self._lock_id, None):
-            raise RunError(
-                f"run.dir={self.dir} was replaced during the run, so nothing more is written to it. "
-                "If you have the original, give that as run.dir to resume"
-            )
+    def _while_ours(self, action: Callable[[], T]) -> T:
+        """What was read or written counts only if the run's directory was there before and after."""
+        check_still_ours(self.dir, self._token)
+        result = action()
+        check_still_ours(self.dir, self._token)
+        return result
 
     def _write_manifest(self) -> None:
         self.leg["seconds"] = round(time.monotonic() - self._clock, 2)
@@ -160,7 +168,7 @@ def _manifest_with(
         "recipe_hash": recipe_hash(config),
         "recipe_checksum": recipe_checksum(config),
         "run_hash": run_hash(config, facts, leg),
-        "run_hash_after_step": 0,
+        "run_hash_after_step": claim.format_1_weights_step,
         **facts,
     }
     current = {
@@ -173,7 +181,10 @@ def _manifest_with(
     }
     if not (claim.manifest and claim.checkpoint):
         return cast(Manifest, {**first, **current})
-    first["run_hash_after_step"] = max(leg["start_step"], *(old["end_step"] for old in claim.manifest["legs"]))
+    ends = [old["end_step"] for old in claim.manifest["legs"]]
+    first["run_hash_after_step"] = max(leg["start_step"], claim.format_1_weights_step, *ends)
+    best = claim.checkpoint.state["best"]  # a kill may have left the manifest behind the checkpoint
+    current["best_step"] = best and best["step"]
     return cast(Manifest, {**first, **claim.manifest, **current})
 
 

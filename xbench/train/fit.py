@@ -188,9 +188,7 @@ def _open_writer(
         "own_model": type(trainer.own_model.module).__qualname__ if trainer.own_model else None,
         "data": trainer.splits.describe(),
     }
-    return RunWriter(
-        claimed, trainer.config, leg, facts, trainer.prepared.metrics, timm_model, lambda: bool(request.signal)
-    )
+    return RunWriter(claimed, trainer.config, leg, facts, trainer.prepared.metrics, timm_model, lambda: request.save_by)
 
 
 def _status(ended_by: str | None, ran_to_the_end: bool) -> Status:

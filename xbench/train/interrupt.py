@@ -1,7 +1,9 @@
 """Turning SIGTERM, SIGHUP and Ctrl-C into a request to save at the next step."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,10 +11,13 @@ from types import FrameType
 
 from xbench.train.streams import abandon_stuck_output
 
+_SECONDS_TO_SAVE = 20.0  # launchers kill 30 s after their signal
+
 
 @dataclass
 class StopRequest:
     signal: int = 0
+    save_by: float = math.inf  # by `time.monotonic`; one deadline for all the writes that are left
 
 
 @contextmanager
@@ -23,6 +28,7 @@ def stop_requests(request: StopRequest) -> Iterator[None]:
         if request.signal and number == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal = request.signal or number
+        request.save_by = min(request.save_by, time.monotonic() + _SECONDS_TO_SAVE)
         abandon_stuck_output()
 
     numbers = [signal.SIGTERM, signal.SIGINT]

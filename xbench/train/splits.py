@@ -122,7 +122,9 @@ def _open_both(config: Config, parts: Parts, inherit_names: bool, *, relist: boo
 
 def _check_pixel_limit(config: ResolvedConfig, splits: Splits, run: Run) -> None:
     """`data.max_pixels` is an execution key only as long as no image lies between its old value and its new one."""
-    old, new = trained_legs(run.legs)[-1]["execution"]["data.max_pixels"], config.data.max_pixels
+    old, new = trained_legs(run.legs)[-1]["execution"].get("data.max_pixels"), config.data.max_pixels
+    if not isinstance(old, int):  # the manifest leaves these entries unchecked
+        old = run.config.data.max_pixels
     if old == new:
         return
     for split in get_args(Split):
