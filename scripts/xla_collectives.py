@@ -57,7 +57,7 @@ def compile_and_read(config: xbench.Config, dumps: Path) -> Found:
             evaluation.collectives(),
             last,
             step.plan.parameters,
-            sum(len(layer.running_mean) for layer in step.objective.batch_norms),
+            sum(len(norm.layer.running_mean) for norm in step.objective.batch_norms),
             len(step.parameters) * (2 if step.ema else 1) + slots,
         )
 
