@@ -218,7 +218,7 @@ def test_what_is_named_still_repeats_and_resumes_on_one_layout(tmp_path, process
     assert resumed.evals == straight.evals != []
 
 
-def test_unkeyed_noise_is_new_in_every_pass_and_the_scripts_generators_are_left_alone():
+def test_unkeyed_noise_is_new_in_every_pass_and_the_scripts_generators_are_left_alone(tmp_path):
     seen = []
     layer = Calls(
         lambda x: seen.append((torch.poisson(torch.full((len(x),), 1e6))[0].item(), *(random.random() for _ in x))) or x
@@ -230,6 +230,11 @@ def test_unkeyed_noise_is_new_in_every_pass_and_the_scripts_generators_are_left_
             step(batch, 0.1)
         assert (random.getstate(), torch.get_rng_state().tolist()) == before
     assert len({draws[0] for draws in seen}) == len({draws[1] for draws in seen}) == 4
+
+    model = around(layer)
+    before = random.getstate()
+    train(tmp_path, "train.stop_at_step=2", model=model)
+    assert random.getstate() == before
 
 
 @pytest.mark.parametrize(

@@ -23,14 +23,24 @@ def seed_globals(key: int) -> None:
 
 
 @contextmanager
-def as_in_a_worker() -> Iterator[None]:
-    """torch has one thread, since its sums follow the count; and the global generators are put back afterwards."""
-    python, numpy, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
+def restoring_globals() -> Iterator[None]:
+    """Afterwards the global generators are as they were."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        torch.set_num_threads(1)
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+
+
+@contextmanager
+def as_in_a_worker() -> Iterator[None]:
+    """torch has one thread, since its sums follow the count; and the global generators are put back afterwards."""
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        with restoring_globals():
+            yield
+    finally:
         torch.set_num_threads(threads)

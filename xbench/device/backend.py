@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -84,14 +85,15 @@ class Backend(ABC):
 
     def seed(self, key: int) -> None:
         """Seed the device's own generator, if it has one."""
-        if runtime := self._runtime_with_generator():
+        if runtime := self._runtime_with_generator:
             runtime.manual_seed(key)
 
     def generator_state(self) -> bytes:
         """Something that changes when the device's own generator draws."""
-        runtime = self._runtime_with_generator()
+        runtime = self._runtime_with_generator
         return runtime.get_rng_state().numpy().tobytes() if runtime else b""
 
+    @cached_property
     def _runtime_with_generator(self) -> Any:
         runtime = getattr(torch, self.device.type, None)
         return runtime if hasattr(runtime, "manual_seed") and hasattr(runtime, "get_rng_state") else None

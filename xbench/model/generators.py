@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xbench.data.seeding import seed_globals
+from xbench.data.seeding import restoring_globals, seed_globals
 
 HOST_GENERATORS = "Python's or NumPy's generator"
 
@@ -18,14 +18,9 @@ HOST_GENERATORS = "Python's or NumPy's generator"
 @contextmanager
 def seeded(key: int) -> Iterator[None]:
     """Afterwards they are as they were."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
+    with restoring_globals():
         seed_globals(key)
         yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
 
 
 def host_random_state() -> bytes:

@@ -48,7 +48,8 @@ class Loop:
             self._journal.start_clock()
             with self._journal.waiting_for_data():
                 supply = Supply(batches.pipeline(), len(steps), self._world, batches.retry_seconds, waiting)
-            return self._train(supply, steps, request)
+            with self._trainer.step.generators.restored_once():
+                return self._train(supply, steps, request)
         except Interrupted:
             self._save_progress()
             return "signal"

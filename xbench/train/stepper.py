@@ -49,7 +49,7 @@ class Stepper:
         self.optimizer = build_optimizer(config, self.model, fused=backend.fused_optimizers)
         self.scaler = backend.precision.loss_scaler()
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._generators = StepGenerators(config.seed, backend, shared=model.shares_host_draws)
+        self.generators = StepGenerators(config.seed, backend, shared=model.shares_host_draws)
         has_replicas = backend.world.size > 1 and not backend.hardware.static_shapes
         self._moving_buffers = prepared.moving_buffers if has_replicas else []
         self._replayed: ReplayedStep | None = None
@@ -80,7 +80,7 @@ class Stepper:
     @property
     def draws_unforeseen(self) -> bool:
         """Whether this process has drawn outside the keys, in code that the trial did not reach."""
-        return self._generators.has_drawn and not any(CANNOT_KEY in note for note in self.plan.layout_notes)
+        return self.generators.has_drawn and not any(CANNOT_KEY in note for note in self.plan.layout_notes)
 
     def note(self, text: str) -> None:
         self.plan = replace(self.plan, notes=(*self.plan.notes, text))
@@ -100,7 +100,7 @@ class Stepper:
             self._skipping(norm.isfinite())
             self.scaler.update()
         else:
-            with self._generators.for_update(batch.step, self.optimizer):
+            with self.generators.for_update(batch.step, self.optimizer):
                 self.backend.step_optimizer(self.optimizer, self.scaler)
         self.sum.clear(self.parameters)
         if norms := self.objective.measured_norms:
@@ -132,7 +132,7 @@ class Stepper:
         for slots, (inputs, last) in zip(own_passes, self.passes(batch), strict=True):
             self.objective.begin(inputs)
             with (
-                self._generators.for_pass(batch.step, slots),
+                self.generators.for_pass(batch.step, slots),
                 self.sum.one_pass(last),
                 self.backend.precision.arithmetic(),
             ):

@@ -79,7 +79,7 @@ def crop_box(view: View, height: int, width: int, ratio: list[float]) -> Box:
 def _first_fit(shapes: list[list[float]], corner: list[float], height: int, width: int, margin: int) -> Box | None:
     for share, ratio in zip(*shapes, strict=True):
         area = share * height * width
-        box_height, box_width = max(1, round(math.sqrt(area / ratio))), max(1, round(math.sqrt(area * ratio)))
+        box_height, box_width = round(math.sqrt(area / ratio)) or 1, round(math.sqrt(area * ratio)) or 1
         if box_height + margin <= height and box_width + margin <= width:
             top, left = int(corner[0] * (height - box_height + 1)), int(corner[1] * (width - box_width + 1))
             return Box(top, left, box_height, box_width)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from xbench.config.schema import AugmentConfig
@@ -96,6 +97,7 @@ def check_policy(augment: AugmentConfig) -> None:
         parse_rand_augment(augment.policy)
 
 
+@cache
 def parse_rand_augment(policy: str) -> RandAugment:
     options = _options(policy)
     if weighted := _WEIGHTED.get(options.get("t", "")):
