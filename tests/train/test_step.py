@@ -1,5 +1,6 @@
 """The step against plain PyTorch loops."""
 
+import gc
 import math
 from collections import Counter
 
@@ -208,3 +209,20 @@ def test_distillation_trains_each_head_on_its_own_target(tmp_path):
     expected = 0.75 * F.cross_entropy(own, batch.labels, label_smoothing=0.1)
     expected += 0.25 * F.cross_entropy(second, plain_teacher(normalised(teacher.config.data)).argmax(1))
     assert run.steps[0]["loss"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_a_run_that_has_ended_frees_its_weights_without_the_cycle_collector(tmp_path):
+    """Or the next run in the same script would meet a full GPU."""
+
+    def matrices():
+        return sum(type(each) in (torch.Tensor, torch.nn.Parameter) and each.ndim == 2 for each in gc.get_objects())
+
+    train(tmp_path, "train.stop_at_step=1")
+    gc.collect()
+    gc.disable()
+    try:
+        before = matrices()
+        train(tmp_path, "train.stop_at_step=2")
+        assert matrices() - before <= 2  # the drop-path layers still hold the keys of the last pass
+    finally:
+        gc.enable()

@@ -117,6 +117,7 @@ class _Recording(LayerCalls):
             self._samples.recording = None
             self._samples.end()
         self.unkeyed = self._watch.seen
+        del self._watch  # it refers back, and the cycle would keep the model in memory
         return output
 
     def on_call(self, called: str, arguments: tuple) -> None:

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -46,7 +47,7 @@ class Evaluator:
             config, source, indices, self._rows, workers=backend.hardware.workers, pin_memory=backend.pin_memory
         )
         self.unreadable: dict[int, str] = {}  # a message for each bad file of the last evaluation, by its index
-        self.waiting = Waiting(say=self._print)
+        self.waiting = Waiting(say=partial(print, file=sys.stderr) if world.is_main else lambda message: None)
 
     def __call__(self, models: Sequence[nn.Module]) -> list[Scores]:
         """Score several models on one reading of the images. Each is left in the mode it was in.
@@ -103,10 +104,6 @@ class Evaluator:
         if not batch.readable.all():
             output, arrays = tree_map_only(Tensor, lambda t: t[torch.from_numpy(batch.readable)], (output, arrays))
         return score_batch(self._task, output, self._feed(arrays))
-
-    def _print(self, message: str) -> None:
-        if self._backend.world.is_main:
-            print(message, file=sys.stderr)
 
     def _blank(self) -> Tensors:
         return blank_arrays(self._loader.declaration, 1)

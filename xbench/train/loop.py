@@ -38,7 +38,8 @@ class Loop:
     def run(self, batches: TrainLoader, steps: range, request: StopRequest) -> str | None:
         """Train through `steps`. Returns `signal` or `observer` if one of those ended it earlier."""
         waiting = Waiting(self._say, lambda: bool(request.signal), self._save_progress, self._save_before_stopping)
-        self._trainer.evaluator.waiting = waiting
+        evaluator = self._trainer.evaluator
+        usual, evaluator.waiting = evaluator.waiting, waiting
         try:
             if self._owes_evaluation:  # the last leg saved without it
                 self._evaluate()
@@ -55,6 +56,8 @@ class Loop:
             return "signal"
         except ReadFailed as error:
             raise self._with_ways_on(error) from error
+        finally:
+            evaluator.waiting = usual  # ours refers back, and the cycle would keep the model in memory
 
     def _train(self, supply: Supply[Batch], steps: range, request: StopRequest) -> str | None:
         trainer, world = self._trainer, self._world

@@ -92,44 +92,47 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
 def optimizer_state(optimizer: Optimizer, model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, and JSON that refers to them."""
     names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
-    tensors = {}
-
-    def encode(value: Any, path: str) -> Any:
-        if isinstance(value, Tensor):
-            tensors[path] = value
-            return {"tensor": path}
-        if isinstance(value, dict):
-            return {"dict": {key: encode(item, f"{path}/{key}") for key, item in value.items()}}
-        if isinstance(value, list | tuple):
-            return [encode(item, f"{path}/{index}") for index, item in enumerate(value)]
-        return {"dtype": str(value).removeprefix("torch.")} if isinstance(value, torch.dtype) else value
-
+    tensors: dict[str, Tensor] = {}
     state = {names.get(key, key): value for key, value in _inner(optimizer).state.items()}
     groups = {
         names[group["params"][0]]: {key: value for key, value in group.items() if key not in EXECUTION_OPTIONS}
         for group in optimizer.param_groups
     }
-    return tensors, {"state": encode(state, "optimizer"), "groups": encode(groups, "optimizer/groups")}
+    tree = {"state": _encode(state, "optimizer", tensors), "groups": _encode(groups, "optimizer/groups", tensors)}
+    return tensors, tree
 
 
 def load_optimizer_state(optimizer: Optimizer, model: nn.Module, tensors: dict[str, Tensor], tree: Any) -> None:
-    def decode(value: Any) -> Any:
-        if isinstance(value, list):
-            return [decode(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if "dict" in value:
-            return {key: decode(item) for key, item in value["dict"].items()}
-        return tensors[value["tensor"]] if "tensor" in value else getattr(torch, value["dtype"])
-
     names = {parameter: name for name, parameter in model.named_parameters()}
     order = [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
-    index, saved_groups = {name: position for position, name in enumerate(order)}, decode(tree["groups"])
+    index, saved_groups = {name: position for position, name in enumerate(order)}, _decode(tree["groups"], tensors)
     groups = [{**group, **saved_groups[order[group["params"][0]]]} for group in optimizer.state_dict()["param_groups"]]
-    state = {index.get(name, name): value for name, value in decode(tree["state"]).items()}
+    state = {index.get(name, name): value for name, value in _decode(tree["state"], tensors).items()}
     optimizer.load_state_dict({"state": state, "param_groups": groups})
     for parameter in names:
         slots = _inner(optimizer).state.get(parameter, {}) if not parameter.is_contiguous() else {}
         for key, value in slots.items():  # a fused kernel needs the state in a channels-last parameter's layout
             if isinstance(value, Tensor) and value.shape == parameter.shape:
                 slots[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    """Adds the value's tensors to `tensors`."""
+    if isinstance(value, Tensor):
+        tensors[path] = value
+        return {"tensor": path}
+    if isinstance(value, dict):
+        return {"dict": {key: _encode(item, f"{path}/{key}", tensors) for key, item in value.items()}}
+    if isinstance(value, list | tuple):
+        return [_encode(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
+    return {"dtype": str(value).removeprefix("torch.")} if isinstance(value, torch.dtype) else value
+
+
+def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "dict" in value:
+        return {key: _decode(item, tensors) for key, item in value["dict"].items()}
+    return tensors[value["tensor"]] if "tensor" in value else getattr(torch, value["dtype"])
