@@ -8,6 +8,7 @@ plan. The exit status is 1 if one differs in silence.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import random
@@ -15,7 +16,9 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,9 +40,23 @@ COMMON = (
 FOR_A_MODEL = ("optim.name=sgd", "optim.lr=1e-4", "optim.weight_decay=0", "optim.clip_norm=1")
 SMALL_VIT = ("model.args.depth=1", "model.args.embed_dim=16", "model.args.num_heads=2", "model.drop=0.2")
 RATES = (("model.drop=0.2", "model.drop_path=0.2"), ("model.drop=0.2", "model.drop_path=0"), ("model.drop_path=0",))
-LOSS_GAP = 1e-3
-GRADIENT_GAP = 0.05  # one ReLU that rounds the other way gives about 0.01, and another dropout mask about 0.5
+SMALL_SIZES = {"deepseek_vit_412m": 84}  # it refuses 64 and 128 px, and takes over 20 GB at its own size
 MARGIN = 3  # a wider gap must be within this factor of what rounding alone does to that model
+
+
+class Gaps(NamedTuple):
+    loss: float
+    gradient: float
+
+    def within(self, limits: "Gaps") -> bool:
+        return self.loss <= limits.loss and self.gradient <= limits.gradient
+
+    def __str__(self) -> str:
+        return f"loss gap {self.loss:.1e}, gradient gap {self.gradient:.1e}"
+
+
+# One ReLU that rounds the other way moves a gradient by about 0.01, and another dropout mask by about 0.5.
+ALLOWED = Gaps(loss=1e-3, gradient=0.05)
 
 
 class Outcome(NamedTuple):
@@ -59,7 +76,7 @@ class WithoutInitialisation(TorchFunctionMode):
 
 def smallest_member(family: str) -> str:
     sizes = {}
-    for name in timm.list_models(module=family):
+    for name in timm.list_models(module=family, exclude_filters="*_enc"):  # those have no classifier
         with suppress(NotImplementedError), torch.device("meta"), WithoutInitialisation():
             sizes[name] = sum(weight.numel() for weight in timm.create_model(name, num_classes=10).parameters())
     return min(sizes, key=sizes.__getitem__)
@@ -69,6 +86,7 @@ def train(folder: Path, settings: Sequence[str], stop: int) -> xbench.Run:
     random.seed(), np.random.seed(), torch.seed()  # as in a new process
     overrides = [*COMMON, *settings, f"run.dir={folder}", f"train.stop_at_step={stop}"]
     xbench.fit(xbench.load_config(None, overrides), quiet=True)
+    gc.collect()  # the largest models leave no room for a second copy
     return xbench.Run.open(folder)
 
 
@@ -77,10 +95,16 @@ def settings_to_try(name: str) -> Iterator[tuple[str, ...]]:
         yield *SMALL_VIT, "train.global_batch=8", "optim.lr=1e-3", f"optim.name={name.removeprefix(OPTIMISER)}"
         return
     model, *extra = name.split()
-    for size, batch in ((64, 8), (128, 4), (timm.get_pretrained_cfg(model).input_size[-1], 4)):
+    last_resort = SMALL_SIZES.get(model) or timm.get_pretrained_cfg(model).input_size[-1]
+    for size, batch in ((64, 8), (128, 4), (last_resort, 4)):
         shapes = f"data.image_size={size}", f"train.global_batch={batch}", f"model.bn_group={batch // 2}"
         for rates in RATES:
             yield *FOR_A_MODEL, f"model.name={model}", *shapes, *rates, *extra
+
+
+def same_weights(ours: xbench.Run, theirs: xbench.Run) -> bool:
+    first, second = ours.weights(), theirs.weights()
+    return all(torch.equal(first[name], second[name]) for name in second)
 
 
 def gradient_gap(ours: xbench.Run, theirs: xbench.Run, step: int) -> float:
@@ -93,10 +117,10 @@ def gradient_gap(ours: xbench.Run, theirs: xbench.Run, step: int) -> float:
     return max(((first[n] - second[n]).norm() / (first[n].norm() + floors[n])).item() for n in names)
 
 
-def gaps(ours: xbench.Run, theirs: xbench.Run, step: int) -> tuple[float, float]:
+def gaps(ours: xbench.Run, theirs: xbench.Run, step: int) -> Gaps:
     """In the losses up to `step`; and for SGD with momentum, in the gradients."""
     losses = max(abs(a["loss"] - b["loss"]) for a, b in zip(ours.steps[:step], theirs.steps, strict=True))
-    return losses, gradient_gap(ours, theirs, step) if ours.config.optim.name == "sgd" else 0.0
+    return Gaps(losses, gradient_gap(ours, theirs, step) if ours.config.optim.name == "sgd" else 0.0)
 
 
 def check(name: str) -> Outcome:
@@ -120,20 +144,18 @@ def check(name: str) -> Outcome:
             return Outcome(name, "refused", refusal)
         repeats = train(folder / "resumed", settings, stop).steps == straight.steps[:stop]
         resumed = train(folder / "resumed", settings, last)
-        ours, theirs = resumed.weights(), straight.weights()
-        resumes = resumed.steps == straight.steps and all(torch.equal(ours[key], theirs[key]) for key in theirs)
-        cut = train(folder / "cut", (*settings, f"train.micro_batch={straight.config.train.global_batch // 2}"), stop)
-        loss_gap, gradients = gaps(resumed, cut, stop)
-        agrees, rounding = loss_gap <= LOSS_GAP and gradients <= GRADIENT_GAP, ""
-        if not agrees:
+        resumes = resumed.steps == straight.steps and same_weights(resumed, straight)
+        halves = f"train.micro_batch={straight.config.train.global_batch // 2}"
+        found = gaps(resumed, train(folder / "cut", (*settings, halves), stop), stop)
+        agrees, detail = found.within(ALLOWED), str(found)
+        if not agrees:  # it may be rounding, blown up. Then the first step agrees, and other rounding does as much
+            first = gaps(train(folder / "first", settings, 1), train(folder / "half", (*settings, halves), 1), 1)
             nudged = f"data.std={[value * (1 + 2e-7) for value in straight.config.data.std]}"
-            floors = gaps(resumed, train(folder / "nudged", (*settings, nudged), stop), stop)
-            agrees = loss_gap <= max(LOSS_GAP, MARGIN * floors[0]) and gradients <= max(
-                GRADIENT_GAP, MARGIN * floors[1]
-            )
-            rounding = f" (rounding the inputs otherwise gives {floors[0]:.1e} and {floors[1]:.1e})"
-    used = " ".join(item for item in settings if item.startswith(("data.", "model.drop")))
-    detail = f"loss gap {loss_gap:.1e}, gradient gap {gradients:.1e}{rounding}; {used}"
+            rounding = gaps(resumed, train(folder / "nudged", (*settings, nudged), stop), stop)
+            explained = Gaps(*(max(least, MARGIN * gap) for least, gap in zip(ALLOWED, rounding, strict=True)))
+            agrees = first.within(ALLOWED) and found.within(explained)
+            detail += f" (in the first step: {first}; with the inputs rounded otherwise: {rounding})"
+    detail += "; " + " ".join(item for item in settings if item.startswith(("data.", "model.drop")))
     if not (repeats and resumes):
         return Outcome(name, "SILENT", f"does not {'resume' if repeats else 'repeat'}; {detail}")
     if notes := straight.legs[0]["plan"]["layout_notes"]:
@@ -142,9 +164,14 @@ def check(name: str) -> Outcome:
 
 
 def check_entry(entry: str) -> Outcome:
-    """A crash is one more verdict, so that the sweep goes on."""
+    return check(smallest_member(entry.removeprefix("family:")) if entry.startswith("family:") else entry)
+
+
+def check_in_a_process(entry: str) -> Outcome:
+    """A crash is one more verdict, also a kill for memory, so that the sweep goes on."""
     try:
-        return check(smallest_member(entry.removeprefix("family:")) if entry.startswith("family:") else entry)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+            return process.submit(check_entry, entry).result()
     except Exception as error:
         return Outcome(entry, "CRASHED", repr(error))
 
@@ -159,11 +186,10 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", metavar="NAME", help="MODEL, 'MODEL key=value', family:NAME or optim:NAME")
     parser.add_argument("--jobs", type=int, default=1, help="processes, of one thread each")
     args = parser.parse_args()
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["xbench.train.fit"])
+    multiprocessing.set_forkserver_preload(["xbench.train.fit"])
     counts = Counter[str]()
-    with context.Pool(args.jobs, maxtasksperchild=10) as pool:
-        for outcome in pool.imap_unordered(check_entry, args.only or everything()):
+    with ThreadPool(args.jobs) as pool:
+        for outcome in pool.imap_unordered(check_in_a_process, args.only or everything()):
             print(f"{outcome.verdict:<8} {outcome.name}: {outcome.detail}", flush=True)
             counts[f"{'optimisers' if outcome.name.startswith(OPTIMISER) else 'models'} {outcome.verdict}"] += 1
     print(json.dumps(dict(sorted(counts.items()))))
