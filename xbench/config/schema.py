@@ -6,6 +6,7 @@ from typing import Any
 from xbench.config.settings import (
     BELOW_ONE,
     DIVISOR,
+    NAMES,
     NON_NEGATIVE,
     POSITIVE,
     PROBABILITY,
@@ -90,13 +91,20 @@ class ModelConfig:
         POSITIVE,
         impact=Impact(46, "statistics over fewer samples are noisier", "BatchNorm group"),
     )
+    freeze: Any = recipe(
+        None,
+        "Weights that do not train: `backbone` for all but the head, or patterns of names such as `[conv1, layer1]`.",
+        NAMES,
+        impact=Impact(86, "other weights are trained", "frozen weights"),
+        added=True,
+    )
 
 
 @dataclass(frozen=True)
 class DataConfig:
     root: str | None = execution(
         None,
-        "Folder or URL holding the splits, or `demo` for the bundled images. Its contents are recipe.",
+        "Folder or URL of the images, or `demo` for the bundled ones. Its contents are recipe.",
         per_node=True,
         locates_data=True,
         is_path=True,
@@ -104,6 +112,32 @@ class DataConfig:
     train_split: str = execution("train", "Name of the training split under `data.root`.", locates_data=True)
     val_split: str | None = execution(
         None, "Name of the evaluation split. Unset: `val` or `validation`.", locates_data=True
+    )
+    val_fraction: float | None = recipe(
+        None,
+        "Share of each class that is held out for evaluation, if the data has no validation split.",
+        Rule("above 0 and below 1", lambda v: 0 < v < 1),
+        impact=Impact(76, "other images are trained on and scored", "hold-out"),
+        added=True,
+    )
+    labels: str | None = execution(
+        None,
+        "A table of images and their labels: CSV, TSV, JSON Lines or Parquet. Its contents are recipe.",
+        per_node=True,
+        locates_data=True,
+        is_path=True,
+    )
+    image_column: str | None = execution(
+        None, "The table's column of file names. Unset: found by its header or its contents.", locates_data=True
+    )
+    label_column: Any = execution(
+        None, "The table's column of labels, or a list of columns. Unset: found if plain.", NAMES, locates_data=True
+    )
+    split_column: str | None = execution(
+        None, "The table's column that names each image's split. Unset: `split`, if it has one.", locates_data=True
+    )
+    label_separator: str | None = execution(
+        None, "What parts several labels in one cell. Unset: found if plain.", locates_data=True
     )
     class_map: str | None = execution(
         None, "Text file of class names, one a line, in label order.", per_node=True, locates_data=True, is_path=True
@@ -141,6 +175,13 @@ class DataConfig:
     mean: list[float] | None = recipe(None, "RGB mean. Unset: the model's.", each(3, PROBABILITY))
     std: list[float] | None = recipe(None, "RGB deviation. Unset: the model's.", each(3, DIVISOR))
     apply_exif: bool = recipe(True, "Turn images upright by their EXIF orientation, as viewers do. timm does not.")
+    max_side: int | None = recipe(
+        None,
+        "An image whose shorter side is longer than this is first reduced to it.",
+        between(8, 16384),
+        impact=Impact(30, "large images lose detail before they are cropped", "reduction of large images"),
+        added=True,
+    )
     workers: int | None = execution(
         None,
         "Loader processes per training process; 0 loads in line. Unset: from the cores.",
@@ -149,7 +190,10 @@ class DataConfig:
     )
     prefetch: int = execution(2, "Batches prepared ahead.", between(1, 64), per_node=True)
     cache_dir: str | None = execution(
-        None, "For indexes and downloaded shards. Unset: `~/.cache/xbench`.", per_node=True, is_path=True
+        None, "For indexes, downloads and decoded images. Unset: `~/.cache/xbench`.", per_node=True, is_path=True
+    )
+    cache_decoded_gb: float = execution(
+        0.0, "Room in `data.cache_dir` for decoded images; 0 keeps none.", between(0, 1e6), per_node=True
     )
     max_pixels: int = execution(
         100_000_000,

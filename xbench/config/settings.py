@@ -52,6 +52,16 @@ def _are_weights(value: Any) -> bool:
     return all(type(number) in (int, float) and 0 <= number <= 1e9 for number in numbers) and any(numbers)
 
 
+def _are_names(value: Any) -> bool:
+    names = as_list(value)
+    return bool(names) and all(type(name) in (str, int) and name != "" for name in names)
+
+
+def as_list(value: Any) -> list[Any]:
+    """For a setting that takes one value or several."""
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
 POSITIVE = Rule("above 0", lambda v: 0 < v < float("inf"))
 NON_NEGATIVE = Rule("0 or more", lambda v: 0 <= v < float("inf"))
 PROBABILITY = between(0, 1)
@@ -60,6 +70,7 @@ SHARE = positive_up_to(1)
 # Far beyond any recipe's values, yet their products and squares still fit in float32.
 STRENGTH = between(0, 1e6).narrowed_from(NON_NEGATIVE)
 DIVISOR = between(1e-6, 1e6).narrowed_from(POSITIVE)
+NAMES = Rule("a name or a list of names", _are_names)
 WEIGHTS = Rule(
     "balanced, a number, or a list of one number a class, each from 0 to 1e9",
     lambda v: v == "balanced" or _are_weights(v),

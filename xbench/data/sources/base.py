@@ -1,11 +1,11 @@
 """What the loaders need from a data set."""
 
-import difflib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,11 +14,20 @@ from PIL import Image
 
 from xbench.data.arrays import Array
 from xbench.data.failures import describe
-from xbench.errors import ReadFailed, UserError
+from xbench.data.sources.class_names import relabelling
+from xbench.errors import ReadFailed
 
 StoredImage = bytes | Image.Image | NDArray[np.uint8]
 #: A class label, or for the other tasks a row of numbers.
 Target = int | NDArray[np.float32]
+
+
+class Place(NamedTuple):
+    """Where an image's bytes lie."""
+
+    path: str
+    offset: int
+    size: int
 
 
 class Source(ABC):
@@ -30,6 +39,8 @@ class Source(ABC):
     #: Whether a fresh interpreter can rebuild this source from a pickle. If not, workers are forked.
     portable = True
     target_array = Array((), "int64")
+    #: What a user should know of how it was read, such as rows that were left out.
+    notes: tuple[str, ...] = ()
 
     def __init__(self, where: str, own_classes: Sequence[str], classes: Sequence[str] | None, *, named: bool) -> None:
         self._where, self._stored_classes, self.named = where, own_classes, named
@@ -38,7 +49,7 @@ class Source(ABC):
     def use_classes(self, classes: Sequence[str]) -> None:
         """From now on, labels count through `classes`."""
         self.classes = tuple(classes)
-        self._relabel = _relabelling(self._where, self._stored_classes, self.classes, self.named)
+        self._relabel = relabelling(self._where, self._stored_classes, self.classes, self.named)
 
     @property
     @abstractmethod
@@ -56,6 +67,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, index: int) -> StoredImage:
         """An image as it is stored. Raises `Unreadable` for a bad file, and another `OSError` for a bad moment."""
+
+    def place(self, index: int) -> Place | None:
+        """None where images are not files."""
+        return None
 
     def read_failure(self, index: int, error: OSError) -> ReadFailed:
         """What to tell the user of an I/O error."""
@@ -100,24 +115,3 @@ class Source(ABC):
         for values in (self.labels, sizes):
             digest.update(np.ascontiguousarray(values, "<i8").data)
         return digest.hexdigest()
-
-
-def _relabelling(where: str, stored: Sequence[str], classes: Sequence[str], named: bool) -> NDArray[np.int64]:
-    if not named:  # bare numbers are positions in whichever class list is in force
-        if len(stored) > len(classes):
-            raise UserError(f"{where} has labels up to {len(stored) - 1}, but only {len(classes)} classes are named.")
-        return np.arange(len(stored))
-    labels = {name: label for label, name in enumerate(classes)}
-    if unknown := [name for name in stored if name not in labels]:
-        close = difflib.get_close_matches(unknown[0], classes, 1, cutoff=0.8)
-        raise UserError(
-            f"{where} has {len(unknown)} unknown class(es): {_first_few(unknown)}. The {len(classes)} known classes "
-            f"({_first_few(classes)}) come from the training split, the checkpoint or data.class_map. "
-            + (f"The nearest to {unknown[0]!r} is {close[0]!r}. " if close else "")
-            + "Rename or remove the unknown ones, or list them in data.class_map."
-        )
-    return np.array([labels[name] for name in stored], np.int64)
-
-
-def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")

@@ -11,6 +11,7 @@ from pathlib import Path
 from xbench.config.schema import DataConfig
 from xbench.data.decode import EXTENSIONS, check_file_size, decode
 from xbench.data.failures import Unreadable, describe
+from xbench.data.sources.base import Place
 from xbench.data.sources.cache import find_index, keep_index
 from xbench.data.sources.index import Entry, Index, IndexedSource, in_canonical_order, natural_key
 from xbench.errors import ReadFailed, UserError
@@ -38,6 +39,9 @@ class FolderSource(IndexedSource):
     def read_start(self, index: int, count: int) -> bytes:
         with open(self.path(index), "rb", buffering=0) as file:
             return file.read(count)
+
+    def place(self, index: int) -> Place:
+        return Place(self.path(index), 0, int(self.index.sizes[index]))
 
     def path(self, index: int) -> str:
         return f"{self._folder}/{self.index.name(index)}"

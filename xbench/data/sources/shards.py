@@ -14,6 +14,7 @@ import numpy as np
 from xbench.data.decode import check_file_size
 from xbench.data.failures import Unreadable, describe
 from xbench.data.progress import track
+from xbench.data.sources.base import Place
 from xbench.data.sources.cache import find_index, keep_index
 from xbench.data.sources.folder import is_litter
 from xbench.data.sources.index import Index, IndexedSource, checksum_of, in_canonical_order, natural_key
@@ -50,6 +51,9 @@ class ShardSource(IndexedSource):
         if len(content) < count:
             raise OSError(errno.EIO, "its shard is cut short", file.name)
         return content
+
+    def place(self, index: int) -> Place:
+        return Place(self._shard_of(index), int(self.index.offsets[index]), int(self.index.sizes[index]))
 
     def advice_if_lost(self, index: int, error: OSError) -> str:
         advice = (
