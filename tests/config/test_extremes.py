@@ -13,6 +13,7 @@ from xbench import Run, UserError, fit, load_config, override
 from xbench.cli import main
 from xbench.config.plan import Hardware
 from xbench.config.schema import SETTINGS
+from xbench.config.settings import NAMES
 from xbench.train.cautions import cautions
 
 WHOLE = [-(10**400), 0, 1, 10**9, 10**18, 10**400]
@@ -39,6 +40,7 @@ def test_every_number_is_refused_or_trains_at_both_ends_of_its_range(tmp_path):
     base = tiny("augment.policy=null", "augment.mix_prob=1", "schedule.name=step", "schedule.warmup_steps=null")
     base = override(base, ["train.global_batch=4", "train.stop_at_step=3", "train.loss=bce", "data.max_unreadable=0"])
     numeric = [key for key, s in SETTINGS.items() if re.search(r"\b(int|float|^typing.Any)\b", str(s.type))]
+    numeric = [key for key in numeric if SETTINGS[key].rule is not NAMES]
     ladders = {key: accepted(base, key) for key in numeric}
     ends = {key: ladder for key, ladder in ladders.items() if not re.search(COSTLY, key)}
     for end in (0, -1):

@@ -17,7 +17,7 @@ import pytest
 from tests.data.support import CLASSES, hashes, make_config, train_batches
 from tests.data.test_shards import run_pack
 from xbench.data import open_split
-from xbench.data.sources import folder
+from xbench.data.sources import listing
 from xbench.errors import ReadFailed, UserError
 
 PACK_V1 = Path(__file__).parent / "fixtures" / "pack-v1"
@@ -49,7 +49,7 @@ def test_no_flipped_byte_in_a_packs_index_goes_unnoticed(photos, tmp_path):
 
 @pytest.mark.parametrize("stored_as", ["folder", "pack"])
 def test_a_flipped_byte_in_a_cached_index_changes_nothing(photos, tmp_path, monkeypatch, stored_as):
-    monkeypatch.setattr(folder, "CACHE_FROM", 0)
+    monkeypatch.setattr(listing, "CACHE_FROM", 0)
     assert run_pack(photos, tmp_path / "pack") == 0
     shutil.rmtree(tmp_path / "cache")
     data = make_config(photos if stored_as == "folder" else tmp_path / "pack").data

@@ -15,7 +15,7 @@ from tests.data.support import encoded, evaluated, hashes, make_config, picture,
 from tests.data.test_doctor import backends, doctor  # noqa: F401
 from tests.data.test_shards import run_pack, write_parquet
 from xbench.data import TrainLoader, Unreadable, from_dataset, open_split
-from xbench.data.sources import folder, parquet
+from xbench.data.sources import folder, listing, parquet
 from xbench.data.sources.items import ItemSource
 from xbench.errors import ReadFailed, UserError
 
@@ -120,7 +120,7 @@ def test_a_failed_read_does_not_enter_a_fingerprint():
 
 
 def test_a_list_made_while_linked_files_are_away_is_not_kept(root, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "CACHE_FROM", 0)
+    monkeypatch.setattr(listing, "CACHE_FROM", 0)
     data, disk = make_config(root).data, tmp_path / "disk"
     shutil.copytree(root / "val/Zebra", disk)
     (root / "train/Zebra/more").symlink_to(disk)

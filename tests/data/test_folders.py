@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 
 from tests.data.support import CLASSES, DEIT, encoded, hashes, make_config, picture
 from xbench.data import from_dataset, open_split
-from xbench.data.sources import folder
+from xbench.data.sources import listing
 from xbench.data.sources.demo import FOLDER as DEMO_FOLDER
 from xbench.errors import UserError
 
@@ -139,9 +139,9 @@ def test_bad_class_map(photos, tmp_path, content, message):
 @pytest.fixture
 def scans(monkeypatch):
     """Treats any split as large enough to cache, and records each scan."""
-    calls, scan = [], folder._scan
-    monkeypatch.setattr(folder, "CACHE_FROM", 0)
-    monkeypatch.setattr(folder, "_scan", lambda path: calls.append(path) or scan(path))
+    calls, scan = [], listing._scan_classes
+    monkeypatch.setattr(listing, "CACHE_FROM", 0)
+    monkeypatch.setattr(listing, "_scan_classes", lambda path: calls.append(path) or scan(path))
     return calls
 
 

@@ -18,6 +18,7 @@ from tests.support import assert_same_bits, in_world, on_xla, start_world, tiny,
 from xbench import Observer, Run, fit
 from xbench.cli import main
 from xbench.data.sources import folder as folder_module
+from xbench.data.sources import listing
 from xbench.errors import ReadFailed, RunError, UserError
 from xbench.rundir.checkpoints import saved_steps
 from xbench.rundir.run import read_lines
@@ -249,8 +250,8 @@ def test_the_advice_for_a_lost_file_works(root, tmp_path):
 
 
 def test_the_advice_for_bad_files_works(root, tmp_path, straight, monkeypatch, capsys):
-    monkeypatch.setattr(folder_module, "CACHE_FROM", 0)
-    monkeypatch.setattr(folder_module, "_SPOT_CHECKS", 1)  # so that a cached list misses the repairs
+    monkeypatch.setattr(listing, "CACHE_FROM", 0)
+    monkeypatch.setattr(listing, "_SPOT_CHECKS", 1)  # so that a cached list misses the repairs
     sound = {
         path: path.read_bytes() for path in (*root.glob("train/Zebra/Zebra_[36].jpg"), root / "val/Zebra/Zebra_3.jpg")
     }
@@ -278,8 +279,8 @@ def test_the_advice_for_bad_files_works(root, tmp_path, straight, monkeypatch, c
 
 
 def test_resuming_beside_a_half_made_copy_spoils_no_cached_list(root, tmp_path, straight, monkeypatch):
-    monkeypatch.setattr(folder_module, "CACHE_FROM", 0)
-    monkeypatch.setattr(folder_module, "_SPOT_CHECKS", 1)
+    monkeypatch.setattr(listing, "CACHE_FROM", 0)
+    monkeypatch.setattr(listing, "_SPOT_CHECKS", 1)
     train_from(root, tmp_path / "run", "train.stop_at_step=2")
     path = root / "train/Zebra/Zebra_3.jpg"
     content = path.read_bytes()

@@ -116,7 +116,7 @@ class DataConfig:
     val_fraction: float | None = recipe(
         None,
         "Share of each class that is held out for evaluation, if the data has no validation split.",
-        Rule("above 0 and below 1", lambda v: 0 < v < 1),
+        BELOW_ONE,
         impact=Impact(76, "other images are trained on and scored", "hold-out"),
         added=True,
     )

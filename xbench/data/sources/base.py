@@ -2,9 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,10 @@ class Source(ABC):
     target_array = Array((), "int64")
     #: What a user should know of how it was read, such as rows that were left out.
     notes: tuple[str, ...] = ()
+    #: Whether it is what `data.val_fraction` has taken from the training images.
+    is_held_out = False
+    #: The names of all that was left out, by the reason.
+    left_out: Mapping[str, Sequence[str]] = MappingProxyType({})
 
     def __init__(self, where: str, own_classes: Sequence[str], classes: Sequence[str] | None, *, named: bool) -> None:
         self._where, self._stored_classes, self.named = where, own_classes, named
@@ -112,6 +117,6 @@ class Source(ABC):
 
     def fingerprint_with(self, sizes: NDArray[np.int64]) -> str:
         digest = xxhash.xxh3_64(json.dumps(self.classes).encode())
-        for values in (self.labels, sizes):
-            digest.update(np.ascontiguousarray(values, "<i8").data)
+        for values in (self.targets, sizes):
+            digest.update(np.ascontiguousarray(values, "<f4" if values.dtype.kind == "f" else "<i8").data)
         return digest.hexdigest()

@@ -1,5 +1,6 @@
 """The list of a split's images, as flat arrays in one file that every process maps."""
 
+import copy
 import json
 import mmap
 import os
@@ -12,14 +13,16 @@ from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from xbench.data.sources.base import Source
+from xbench.data.arrays import Array
+from xbench.data.sources.base import Source, Target
 from xbench.errors import UserError
+from xbench.words import first_few
 
 VERSION = 2
 _MAGIC = b"xbindex\n"
@@ -59,11 +62,16 @@ def natural_key(text: str) -> tuple[list[Any], str]:
     return parts, text
 
 
+def name_key(name: str) -> tuple[tuple[list[Any], str], str]:
+    """The order of the images of one class."""
+    return natural_key(os.path.splitext(name)[0]), name
+
+
 def in_canonical_order(entries: Iterable[Entry]) -> Iterator[Entry]:
     """By class, then by name: one order for the same images, however they are stored."""
     label = attrgetter("label")
     for _, members in groupby(sorted(entries, key=label), label):  # a class at a time, because name keys are large
-        yield from sorted(members, key=lambda entry: (natural_key(os.path.splitext(entry.name)[0]), entry.name))
+        yield from sorted(members, key=lambda entry: name_key(entry.name))
 
 
 class Index:
@@ -73,6 +81,7 @@ class Index:
     labels: NDArray[np.int32]
     shards: NDArray[np.int32]
     checksums: NDArray[np.uint32] | None  # of each image's bytes; only a pack has them
+    rows: NDArray[np.float32] | None  # for a task other than classify, each image's number for each of the classes
 
     def __init__(self, content: bytes | mmap.mmap, path: Path | None = None, *, shown_as: str = "") -> None:
         """`path` is the file that `content` maps."""
@@ -108,6 +117,12 @@ class Index:
             values = np.frombuffer(self.content, dtype, header["count"], position)
             setattr(self, column, values)
             position += values.nbytes
+        self.task: str = header.get("task", "classify")
+        self.rows = None
+        if self.task != "classify":
+            shape = header["count"], len(self.classes)
+            self.rows = np.frombuffer(self.content, "<f4", shape[0] * shape[1], position).reshape(shape)
+            position += self.rows.nbytes
         self._names_start = position
         if position + int(self.name_ends[-1]) != end:
             raise ValueError("it has the wrong length")
@@ -137,19 +152,39 @@ class Index:
         *,
         named: bool = True,
         checksums: bool = False,
+        task: str = "classify",
+        rows: NDArray[np.float32] | None = None,
     ) -> "Index":
         """`stamp` is what the files looked like when they were listed; `named` is false for bare numeric labels."""
-        rows, names = array("q"), bytearray()
+        numbers, names = array("q"), bytearray()
         for entry in entries:
             names += os.fsencode(entry.name)
-            rows.extend((entry.size, entry.offset, len(names), entry.label, entry.shard, entry.checksum))
-        table = np.frombuffer(rows, np.int64).reshape(-1, len(_columns(checksums=True)))
+            numbers.extend((entry.size, entry.offset, len(names), entry.label, entry.shard, entry.checksum))
+        table = np.frombuffer(numbers, np.int64).reshape(-1, len(_columns(checksums=True)))
         facts = {"count": len(table), "classes": list(classes), "named": named, "stamp": stamp, "checksums": checksums}
-        header = json.dumps(facts).encode()
+        header = json.dumps(facts if rows is None else facts | {"task": task}).encode()
         header += b" " * (-len(header) % 8)
         columns = [table[:, i].astype(dtype).data for i, dtype in enumerate(_columns(checksums).values())]
+        columns += [] if rows is None else [np.ascontiguousarray(rows, "<f4").data]
         body = b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header)), header, *columns, names])
         return cls(body + xxhash.xxh3_64_digest(body))
+
+    def select(self, chosen: NDArray[np.bool_]) -> "Index":
+        """Some of the images, in their order and with all the classes."""
+        checksums = np.zeros(len(self), int) if self.checksums is None else self.checksums
+        columns = (
+            values[chosen].tolist() for values in (self.labels, self.sizes, self.shards, self.offsets, checksums)
+        )
+        entries = map(Entry, map(self.name, np.flatnonzero(chosen).tolist()), *columns)
+        return Index.build(
+            entries,
+            self.classes,
+            self.stamp,
+            named=self.named,
+            checksums=self.checksums is not None,
+            task=self.task,
+            rows=None if self.rows is None else self.rows[chosen],
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -178,8 +213,37 @@ class IndexedSource(Source):
     """A source of files that an index lists."""
 
     def __init__(self, where: str, index: Index, classes: Sequence[str] | None) -> None:
-        super().__init__(where, index.classes, classes, named=index.named)
         self.index = index
+        super().__init__(where, index.classes, classes, named=index.named)
+
+    def with_index(self, index: Index) -> Self:
+        """The same files, read through a selection of their index."""
+        part = copy.copy(self)
+        part.index = index
+        part.use_classes(self.classes)
+        return part
+
+    def use_classes(self, classes: Sequence[str]) -> None:
+        super().use_classes(classes)
+        vars(self).pop("fingerprint", None)
+        if self.index.rows is None:
+            return
+        if self.index.task == "regress" and (lacking := [name for name in classes if name not in self.index.classes]):
+            raise UserError(f"{self._where} has no numbers for {first_few(lacking)}. Check data.label_column.")
+        self.target_array = Array((len(self.classes),))
+
+    def target(self, index: int) -> Target:
+        return self.label(index) if self.index.rows is None else self._spread(self.index.rows[index])
+
+    @property
+    def targets(self) -> NDArray[np.int64] | NDArray[np.float32]:
+        return self.labels if self.index.rows is None else self._spread(self.index.rows)
+
+    def _spread(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """From the stored classes to those in force."""
+        spread = np.zeros((*rows.shape[:-1], len(self.classes)), np.float32)
+        spread[..., self._relabel] = rows
+        return spread
 
     @abstractmethod
     def read_start(self, index: int, count: int) -> bytes:

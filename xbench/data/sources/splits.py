@@ -1,62 +1,121 @@
-"""Finding a split under `data.root`, in whichever form it is stored."""
+"""The training and the validation split of `data.root`: its own, or a hold-out where it has only one."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
+from xbench.config.paths import expand_home
 from xbench.config.schema import DataConfig
 from xbench.data.sources.base import Source
-from xbench.data.sources.cache import cache_folder
 from xbench.data.sources.class_map import read_class_map
 from xbench.data.sources.demo import DemoSource
-from xbench.data.sources.folder import FolderSource, has_subfolders, is_litter
-from xbench.data.sources.parquet import find_parquet
-from xbench.data.sources.shards import open_shards
-from xbench.data.sources.storage import Storage
+from xbench.data.sources.holdout import held_out
+from xbench.data.sources.index import IndexedSource
+from xbench.data.sources.listing import mapped_if_large
+from xbench.data.sources.root import BY_FOLDERS, VAL_NAMES, Root
 from xbench.errors import UserError
+from xbench.words import counted
 
 Split = Literal["train", "val"]
-VAL_NAMES = ("val", "validation")
 
 
 class MissingSplit(UserError):
     """The root exists, but has no such split."""
 
 
-def open_split(data: DataConfig, split: Split, classes: Sequence[str] | None = None, *, relist: bool = False) -> Source:
-    """Labels follow `classes`, or else `data.class_map`, or else the split's own classes.
+def open_split(
+    data: DataConfig,
+    split: Split,
+    classes: Sequence[str] | None = None,
+    *,
+    relist: bool = False,
+    task: str = "classify",
+    unsplit_is_val: bool = False,
+) -> Source:
+    """Open `train` or `val`.
 
-    With `relist`, class folders are listed anew, whatever the cache holds.
+    Args:
+        classes: Labels follow these, or else `data.class_map`, or else the split's own classes.
+        relist: List the folders anew, whatever the cache holds.
+        task: The config's `train.task`, which says how to read a table's labels.
+        unsplit_is_val: Without `data.val_fraction`, `val` is all of a root that has no splits.
     """
     if classes is None and data.class_map is not None:
-        classes = read_class_map(Path(data.class_map).expanduser())
-    return _open(data, split, classes, relist)
-
-
-def _open(data: DataConfig, split: Split, classes: Sequence[str] | None, relist: bool) -> Source:
-    if not data.root:
-        raise UserError("data.root is not set. Give the folder that holds train/ and val/: data.root=PATH.")
+        classes = read_class_map(expand_home(data.class_map))
     if data.root == "demo":
+        if data.labels not in (None, BY_FOLDERS):
+            raise UserError("data.labels is set, but data.root is the demo. Give the images' folder: data.root=PATH.")
         return DemoSource(split, classes)
-    storage = Storage(data.root, cache_folder(data))
-    root = Path(storage.path("")) if storage.is_local else None
-    if root and not root.is_dir():
-        raise UserError(f"data.root: {data.root} is not a folder. Give the one that holds train/ and val/.")
-    names = [data.train_split] if split == "train" else [data.val_split] if data.val_split else VAL_NAMES
-    for name in names:
-        if root and has_subfolders(root / name):
-            return FolderSource(root / name, storage.cache, classes, relist=relist)
-        if (source := open_shards(storage, name, classes)) is not None:
-            return source
-        if root and find_parquet(root, name):
-            raise UserError(f"data.root: {root} holds Parquet files. Run `xbench pack {root} NEW` and train on NEW.")
-        if root and (root / name).is_dir():
-            return FolderSource(root / name, storage.cache, classes)  # which says what is wrong with it
-    present = sorted(name for name in storage.names() if not is_litter(name))
-    if not root and set(names) & set(present):
-        raise MissingSplit(f"data.root: a URL must hold shards, and {data.root} has none. See `xbench pack`.")
-    raise MissingSplit(
-        f"data.root: {data.root} has no split named {' or '.join(names)}; it holds "
-        f"{', '.join(present[:6]) or 'nothing'}{', ...' * (len(present) > 6)}. Give the folder above the splits, "
-        f"or name this one in data.{split}_split."
+    root = Root(data, task, relist=relist)
+    source = _training(root, data) if split == "train" else _validation(root, data, unsplit_is_val)
+    if source.index.task not in ("classify", task):
+        raise UserError(f"{data.root} was packed for train.task={source.index.task}. Set that, or pack it again.")
+    source.notes = (*source.notes, *sorted(root.notes))
+    if classes is not None:
+        source.use_classes(classes)
+    return source
+
+
+def _training(root: Root, data: DataConfig) -> IndexedSource:
+    source = _all_for_training(root, data)
+    if data.val_fraction and not _has_validation(root, data):
+        return _side_of_hold_out(root, data, source, "train")
+    if root.table and (unused := root.unused([data.train_split, *_val_names(data)])):
+        source.notes += (f"{root.table.path} has other splits, which are not used: {', '.join(unused[:6])}",)
+    return source
+
+
+def _validation(root: Root, data: DataConfig, unsplit_is_val: bool) -> IndexedSource:
+    if source := _own_validation(root, data):
+        return source
+    has_training = not data.val_split and (root.split(data.train_split) or root.unsplit)
+    if has_training and data.val_fraction:
+        return _side_of_hold_out(root, data, _all_for_training(root, data), "val")
+    if has_training and root.unsplit and unsplit_is_val:
+        return root.unsplit
+    hold_out = "To hold out a tenth of each class, set data.val_fraction=0.1."
+    if has_training and root.unsplit:
+        raise MissingSplit(f"data.root: {root.storage.root} has no validation split. {hold_out}")
+    lacks = root.lacks(_val_names(data), "data.val_split")
+    raise MissingSplit(f"{lacks} {hold_out}" if has_training else lacks)
+
+
+def _all_for_training(root: Root, data: DataConfig) -> IndexedSource:
+    if source := root.split(data.train_split) or root.unsplit:
+        return source
+    raise MissingSplit(root.lacks([data.train_split], "data.train_split"))
+
+
+def _val_names(data: DataConfig) -> Sequence[str]:
+    return [data.val_split] if data.val_split else VAL_NAMES
+
+
+def _own_validation(root: Root, data: DataConfig) -> IndexedSource | None:
+    return next(filter(None, map(root.split, _val_names(data))), None)
+
+
+def _has_validation(root: Root, data: DataConfig) -> bool:
+    try:
+        return bool(data.val_split or _own_validation(root, data))
+    except UserError:  # it is there, and opening it will say what is wrong
+        return True
+
+
+def _side_of_hold_out(root: Root, data: DataConfig, whole: IndexedSource, side: Split) -> IndexedSource:
+    assert data.val_fraction
+    held = held_out(whole, data.val_fraction)
+    if side == "val" and not held.any():
+        raise UserError(
+            f"data.val_fraction: no class of {root.storage.root} has two images, so none can be held out. "
+            "Add images, or a validation split. If the labels are numbers to predict, set train.task=regress."
+        )
+    index = whole.index.select(held if side == "val" else ~held)
+    location = f"{side} side of {root.storage.path('')} {data.train_split} {data.labels} {data.val_fraction}"
+    source = whole.with_index(mapped_if_large(index, root.storage.cache, location))
+    source.is_held_out = side == "val"
+    source.notes += (
+        f"there is no validation split, so data.val_fraction holds out {100 * data.val_fraction:g}%: "
+        f"{held.sum():,} of {counted(len(held), 'image')}, chosen by their names",
     )
+    if unused := root.unused([data.train_split]):
+        source.notes += (f"{', '.join(unused[:6])} is not used; data.val_split can name it for evaluation",)
+    return source
