@@ -5,6 +5,10 @@
 model:
   name: resnet18.a1_in1k
   pretrained: true
+data:
+  val_fraction: 0.1  # only where the data has no validation split
+  max_side: 512
+  cache_decoded_gb: 8
 augment:
   crop_scale: [0.35, 1.0]
   label_smoothing: 0.1

@@ -19,7 +19,9 @@ from xbench.train.cautions import cautions
 WHOLE = [-(10**400), 0, 1, 10**9, 10**18, 10**400]
 REAL = [-math.inf, *(10.0**power for power in (-320, -37, -6, -3, -2, 0, 2, 6, 9, 18, 308)), math.inf, math.nan]
 # These cost memory or time in proportion, or make training diverge, which has a message of its own.
-COSTLY = "batch|size|classes|group|workers|prefetch|threads|repeats|stop_at|cooldown|profile|max_pixels|lr|weight_decay"
+COSTLY = (
+    "batch|si[zd]e|classes|group|workers|prefetch|threads|repeats|stop_at|cooldown|profile|max_pixels|lr|weight_decay"
+)
 
 
 def accepted(base, key):

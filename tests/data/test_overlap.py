@@ -18,13 +18,14 @@ def apart(tmp_path):
     return tmp_path / "data"
 
 
-def notes(root, *settings):
+def notes(root, *settings, most_reads=0):
+    """By default as for a data set that is too large to compare whole."""
     data = make_config(root, *settings).data
-    return overlap_notes(open_split(data, "train"), open_split(data, "val"))
+    return overlap_notes(open_split(data, "train"), open_split(data, "val"), most_reads)
 
 
 def test_splits_that_only_look_alike_get_no_note(apart):
-    assert notes(apart) == notes("demo") == []
+    assert notes(apart) == notes(apart, most_reads=90) == notes("demo") == []
     assert overlap_notes(open_split(make_config(apart).data, "train"), None) == []
 
 
@@ -36,7 +37,7 @@ def test_a_link_to_the_data_root(apart, tmp_path, capsys):
     assert run_pack(apart, tmp_path / "pack") == 0
     assert notes(tmp_path / "pack") == [note]
     assert doctor(apart) == 0
-    assert note in capsys.readouterr().out
+    assert "warning: 45 of the 45 validation images" in capsys.readouterr().out
 
 
 def test_one_folder_or_data_set_as_both_splits(apart):
@@ -51,3 +52,10 @@ def test_a_single_copied_file(apart):
             path.rename(path.with_name(f"{split}-{path.name}"))
     (apart / "train/Zebra/val-7.bmp").write_bytes((apart / "val/Zebra/val-7.bmp").read_bytes())
     assert "1 of the 45" in notes(apart)[0]
+
+
+def test_a_renamed_copy(apart):
+    (apart / "train/Zebra/another name.bmp").write_bytes((apart / "val/class2/7.bmp").read_bytes())
+    (note,) = notes(apart, most_reads=91)
+    assert "1 of the 45" in note
+    assert "class2/7.bmp is the training image Zebra/another name.bmp" in note

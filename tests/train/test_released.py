@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support import ROOT
-from tests.train import released_script
+from tests.train import released_finetune, released_script
 from xbench import Run, UserError, fit, load_config
 from xbench.cli import main
 from xbench.compare.diff import diff
@@ -41,6 +41,24 @@ def test_a_released_script_resumes_its_run_with_the_same_batches(tmp_path):
     assert run.classes == ["0", "1"]  # as it began
     assert "own model" not in [finding.title for finding in diff(FIXTURES / "run-v1-own", run).findings]
     assert Run.open(released_script.main(f"run.dir={tmp_path / 'new'}").dir).classes == ["dark", "light"]
+
+
+def test_a_released_finetune_resumes_by_the_same_command_with_its_own_batches(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    released_finetune.write_photos(tmp_path / "photos")
+    shutil.copytree(FIXTURES / "run-v1-finetune", tmp_path / "run")
+    assert main([*released_finetune.COMMAND, "data.max_side=256", "data.labels=folders"]) == 2
+    assert "data.max_side: None -> 256" in capsys.readouterr().err
+    for last in (["train.stop_at_step=3"], [], []):  # each resume rewrites config.yaml
+        assert main([*released_finetune.COMMAND, *last]) == 0
+    assert "goes on as it began, with data.val_fraction=null data.max_side=null" in capsys.readouterr().out
+    run, released = Run.open("run"), read_lines(FIXTURES / "run-v1-finetune-continued" / "steps.jsonl")
+    assert [line["batch_hash"] for line in run.steps] == [line["batch_hash"] for line in released]
+    assert [line["loss"] for line in run.steps] == pytest.approx([line["loss"] for line in released], abs=1e-5)
+
+    anew = [*released_finetune.COMMAND, "run.dir=new", "data.labels=folders", "train.stop_at_step=1"]
+    assert main([*anew, "data.max_side=null"]) == 0
+    assert main(anew) == 2, "only a run from before the key is spared it"
 
 
 def test_evaluating_a_run_does_not_need_its_tracker(monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,16 +10,19 @@ from typing import Any
 
 from xbench.cli.options import add_config_arguments, add_json_argument, config_from
 from xbench.config import Config, resolve
-from xbench.data import Source, check_policy, open_split, overlap_notes
+from xbench.data import Source, check_policy, data_notes, open_split
 from xbench.data.checkup import check_split, save_contact_sheet, time_loader
+from xbench.data.notes import imbalance_notes
 from xbench.data.sources.splits import MissingSplit, Split
 from xbench.device.registry import check_backend_name
 from xbench.device.survey import survey
 from xbench.errors import ReadFailed, UserError
 from xbench.rundir.environment import package_versions
+from xbench.words import counted
 
 _SHOWN = 10  # lines of a list; --json gives them all
 _MOST_WORKERS = 32
+_READS_FOR_COPIES = 25  # for each image that is decoded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,19 +57,26 @@ def _check_data(config: Config, args: argparse.Namespace) -> dict[str, Any]:
     check_policy(config.augment)
     config = replace(config, run=replace(config.run, retry_seconds=0))  # a read that fails is a finding
     workers = min(os.cpu_count() or 1, _MOST_WORKERS) if config.data.workers is None else config.data.workers
-    report: dict[str, Any] = {"splits": {}, "problems": []}
+    report: dict[str, Any] = {"task": config.train.task, "splits": {}, "problems": []}
     sources: dict[Split, Source] = {}
     missing = []
     splits: tuple[Split, ...] = ("train", "val")
     for split in splits:
+        classes = sources["train"].classes if sources else None
         try:
-            sources[split] = open_split(config.data, split, sources["train"].classes if sources else None)
+            sources[split] = open_split(config.data, split, classes, task=config.train.task)
         except MissingSplit as error:
             missing.append(error)
     if not sources:
         raise missing[0]
     report["problems"] += map(str, missing)
-    report["warnings"] = overlap_notes(sources["train"], sources.get("val")) if "train" in sources else []
+    if train := sources.get("train"):
+        most_reads = _READS_FOR_COPIES * args.check or math.inf
+        notes = [*data_notes(train, sources.get("val"), most_reads), *imbalance_notes(train)]
+    else:
+        notes = list(sources["val"].notes)
+    report["warnings"] = [note for note in notes if note.startswith("warning: ")]
+    report["notes"] = [note for note in notes if note not in report["warnings"]]
     for split, source in sources.items():
         checked = check_split(config, source, split, args.check, workers)
         report["splits"][split] = asdict(checked)
@@ -90,9 +101,10 @@ def _lines(report: dict[str, Any]) -> list[str]:
     lines = ["Installed: " + ", ".join(f"{name} {version}" for name, version in report["versions"].items())]
     lines += [f"{b['name']}: {'works' if b['works'] else 'not available'}. {b['detail']}" for b in report["backends"]]
     for name, split in report.get("splits", {}).items():
+        classes = f"{split['classes']:,} classes of {split['smallest_class']:,} to {split['largest_class']:,} images"
+        numbers = f"{counted(split['classes'], 'number')} each"
         lines.append(
-            f"{name}: {split['images']:,} images, {split['classes']:,} classes of {split['smallest_class']:,} to "
-            f"{split['largest_class']:,} images; "
+            f"{name}: {split['images']:,} images, {numbers if report['task'] == 'regress' else classes}; "
             f"{len(split['unreadable']):,} of {split['checked']:,} checked are unreadable"
         )
         if empty := split["empty_classes"]:
@@ -106,7 +118,9 @@ def _lines(report: dict[str, Any]) -> list[str]:
     if "splits" not in report:
         lines.append("Give --config NAME data.root=PATH to check a data set too.")
     problems, warnings = report["problems"], report.get("warnings", [])
-    lines += warnings
+    lines += [*(f"note: {note}" for note in report.get("notes", ())), *warnings]
+    if any(split["left_out"] for split in report.get("splits", {}).values()):
+        lines.append("--json names all that is left out.")
     none_found = "No other problems found." if warnings else "No problems found."
     lines.append(f"{len(problems):,} problem(s):" if problems else none_found)
     lines += [f"  {problem}" for problem in problems[:_SHOWN]]

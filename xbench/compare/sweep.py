@@ -94,7 +94,7 @@ def _seeds(text: str, first: int) -> Sequence[int]:
 def _checked(name: str | None, overrides: Sequence[str], cell: Sequence[str]) -> Config:
     try:
         config = load_config(name, [*overrides, *cell])
-        if not checked(Parts().applied_to(config)).data.root:
+        if not (checked(Parts().applied_to(config)).data.root or config.data.labels):
             raise UserError("data.root is not set")
     except UserError as error:
         raise UserError(f"with {' '.join(cell)}: {error}" if cell else str(error)) from error

@@ -3,6 +3,7 @@
 from xbench.data.augment.policy import check_policy
 from xbench.data.failures import Unreadable
 from xbench.data.loader import Batch, EvalBatch, EvalLoader, TrainLoader
+from xbench.data.notes import data_notes
 from xbench.data.overlap import overlap_notes
 from xbench.data.sources.base import Source
 from xbench.data.sources.dataset import from_dataset
@@ -16,6 +17,7 @@ __all__ = [
     "TrainLoader",
     "Unreadable",
     "check_policy",
+    "data_notes",
     "from_dataset",
     "open_split",
     "overlap_notes",

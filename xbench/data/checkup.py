@@ -4,8 +4,10 @@ import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from xbench.config.schema import Config
@@ -28,11 +30,16 @@ class SplitReport:
     fingerprint: str
     checked: int
     unreadable: list[str]
+    left_out: dict[str, list[str]]  # by the reason
 
 
 def check_split(config: Config, source: Source, name: str, limit: int | None, workers: int) -> SplitReport:
     """Count the classes, and decode up to `limit` images spread evenly over the split."""
-    counts = np.bincount(source.labels, minlength=len(source.classes))
+    targets = source.targets
+    if targets.ndim == 1:
+        counts = np.bincount(targets, minlength=len(source.classes))
+    else:
+        counts = np.count_nonzero(np.isfinite(targets) if config.train.task == "regress" else targets, axis=0)
     indices = range(0, len(source), math.ceil(len(source) / (limit or len(source))))
     with EvalLoader(config, source, indices, _CHECK_BATCH, workers=workers, lists_failures=True) as loader:
         batches = track(loader, len(loader), f"Decoding batches of {name}")
@@ -40,12 +47,13 @@ def check_split(config: Config, source: Source, name: str, limit: int | None, wo
     return SplitReport(
         images=len(source),
         classes=len(source.classes),
-        smallest_class=int(counts[counts > 0].min()),
+        smallest_class=int(counts[counts > 0].min(initial=counts.max())),
         largest_class=int(counts.max()),
         empty_classes=[source.classes[label] for label in np.flatnonzero(counts == 0)],
         fingerprint=source.fingerprint,
         checked=len(indices),
         unreadable=unreadable,
+        left_out={reason: list(names) for reason, names in source.left_out.items()},
     )
 
 
@@ -76,7 +84,14 @@ def save_contact_sheet(batch: Batch, classes: tuple[str, ...], path: Path) -> No
         tile.paste(image.resize((_TILE - 4, _TILE - 4), resample))
         lam = float(batch.lam[row])
         weighted = ((lam, batch.labels[row]), (1 - lam, batch.partner_labels[row]))
-        caption = "\n".join(f"{weight:.2f} #{int(label)} {classes[int(label)]}" for weight, label in weighted if weight)
+        caption = "\n".join(f"{weight:.2f} {_caption(label.numpy(), classes)}" for weight, label in weighted if weight)
         ImageDraw.Draw(tile).multiline_text((0, _TILE - 3), caption, "black", spacing=2)
         sheet.paste(tile, (left + 2, top + 2))
     sheet.save(path, "PNG")
+
+
+def _caption(target: NDArray[Any], classes: tuple[str, ...]) -> str:
+    if target.ndim == 0:
+        return f"#{target} {classes[target]}"
+    pairs = zip(classes, target.tolist(), strict=True)
+    return ", ".join(name if value == 1 else f"{name} {value:g}" for name, value in pairs if value)

@@ -2,15 +2,20 @@
 
 import heapq
 import posixpath
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any, cast
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from xbench.data.sources.base import Source
 from xbench.data.sources.dataset import DatasetSource
 from xbench.data.sources.index import Index, IndexedSource
 
+MOST_READS = 2_000  # every run starts with them
+_BYTES_A_READ = 2**17
 _COMPARED_FILES = 32
 _NAMESAKES_RANKED = 2_000  # there are many if every class numbers its files alike, and all have one size
 _NAMESAKES_READ = 3
@@ -18,28 +23,61 @@ _NAME_BYTES = 12  # from the end
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def overlap_notes(train: Source, val: Source | None) -> list[str]:
-    """A warning if the splits share images: files of one name, size and content. It reads only a few of them."""
+def overlap_notes(train: Source, val: Source | None, most_reads: float = MOST_READS) -> list[str]:
+    """A warning if the splits share files with the same bytes.
+
+    Files that share a size with one of the other split are compared. If that takes more than `most_reads` files, or
+    128 KiB for each, it reads only a few of those that share their name too, and so misses renamed copies.
+    """
     if isinstance(train, DatasetSource) and isinstance(val, DatasetSource) and train.dataset is val.dataset:
         return ["warning: train_set and val_set are one data set, so the scores are on training images"]
     if not (isinstance(train, IndexedSource) and isinstance(val, IndexedSource)):
         return []
+    ours, theirs = _among(train.sizes, val.sizes), _among(val.sizes, train.sizes)
+    to_read = np.concatenate([train.sizes[ours], val.sizes[theirs]])
+    if len(to_read) <= most_reads and to_read.sum() <= most_reads * _BYTES_A_READ:
+        twin_with = {digest: train.name(index) for index, digest in _digests(train, ours[::-1])}
+        shared = [(index, twin_with[digest]) for index, digest in _digests(val, theirs) if digest in twin_with]
+        count = f"{len(shared):,}"
+    else:
+        shared, count = _sample_of_namesakes(train, val)
+    if not shared:
+        return []
+    index, twin = shared[0]
+    advice = (
+        "Remove the copies"
+        if val.is_held_out
+        else "Look for a link or a copy that leads from one split into the other, and check data.train_split and "
+        "data.val_split"
+    )
+    return [
+        f"warning: {count} of the {len(val):,} validation images are also trained on, so the scores will be "
+        f"too high. For one, {val.name(index)} is the training image {twin}. {advice}"
+    ]
+
+
+def _among(values: NDArray[Any], others: NDArray[Any]) -> NDArray[np.intp]:
+    """Where `values` has one of the `others`. np.isin takes many times as long."""
+    ordered = np.sort(others)
+    return np.flatnonzero(ordered.take(ordered.searchsorted(values), mode="clip") == values)
+
+
+def _digests(source: Source, indices: NDArray[np.intp]) -> Iterator[tuple[int, int]]:
+    for index in indices.tolist():
+        with suppress(OSError):  # a note is not worth a wait; the loader deals with failed reads
+            if content := source.read(index):
+                yield index, xxhash.xxh3_128_intdigest(cast(bytes, content))
+
+
+def _sample_of_namesakes(train: IndexedSource, val: IndexedSource) -> tuple[list[tuple[int, str]], str]:
+    """Some validation images with their twins, and an estimate of how many have one."""
     train_keys, val_keys = _keys(train.index), _keys(val.index)
-    ordered = np.sort(train_keys)  # np.isin takes many times as long
-    suspects = np.flatnonzero(ordered.take(ordered.searchsorted(val_keys), mode="clip") == val_keys)
+    suspects = _among(val_keys, train_keys)
     compared = suspects[:: max(1, -(-len(suspects) // _COMPARED_FILES))].tolist()
     twins = {index: _twin(train, val, index, np.flatnonzero(train_keys == val_keys[index])) for index in compared}
     shared = [(index, twin) for index, twin in twins.items() if twin is not None]
-    if not shared:
-        return []
-    count = round(len(suspects) * len(shared) / len(compared))
     about = "" if len(compared) == len(suspects) else "about "
-    index, twin = shared[0]
-    return [
-        f"warning: {about}{count:,} of the {len(val):,} validation images are also trained on, so the scores will be "
-        f"too high. For one, {val.name(index)} is the training image {twin}. Look for a link or a copy that leads "
-        "from one split into the other, and check data.train_split and data.val_split"
-    ]
+    return shared, f"{about}{round(len(suspects) * len(shared) / max(1, len(compared))):,}"
 
 
 def _keys(index: Index) -> NDArray[np.uint64]:
@@ -62,7 +100,7 @@ def _twin(train: Source, val: Source, index: int, namesakes: NDArray[np.intp]) -
         return len(posixpath.commonprefix([train.name(other)[::-1], backwards]))
 
     likeliest = heapq.nlargest(_NAMESAKES_READ, namesakes[:_NAMESAKES_RANKED].tolist(), likeness)
-    with suppress(OSError):  # a note is not worth a wait; the loader deals with failed reads
+    with suppress(OSError):
         content = val.read(index)
         return next((train.name(other) for other in likeliest if train.read(other) == content), None)
     return None

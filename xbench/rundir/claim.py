@@ -162,9 +162,15 @@ def _has_its_recipe_hash(old: run.Run, config: Config) -> bool:
     return old.manifest["recipe_hash"] in hashes
 
 
+def restart_folder(config: Config) -> Path | None:
+    """Where a run without `run.dir` goes if its launcher restarts it, since each start must find the same folder."""
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    return Path("runs", f"{_safe(config.model.name)}-{recipe_hash(config)}") if restarts else None
+
+
 def _new_folder(config: Config, model: str) -> Path:
-    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-        return Path("runs", f"{_safe(config.model.name)}-{recipe_hash(config)}")  # a restart must find the same one
+    if restarting := restart_folder(config):
+        return restarting
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{_safe(model)}"
     for attempt in itertools.count(1):
         folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")

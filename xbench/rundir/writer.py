@@ -202,9 +202,10 @@ def _reopen_log(path: Path, checkpoint: Checkpoint | None) -> tuple[Log, bool]:
 
 def _portable(config: Config) -> Config:
     """So that `--config` on the stored file repeats the run, in a new directory, and finds the data from anywhere."""
-    data = replace(config.data, root=_absolute(config.data.root), class_map=_absolute(config.data.class_map))
+    paths: dict[str, Any] = {key: _absolute(getattr(config.data, key)) for key in ("root", "class_map", "labels")}
+    data = replace(config.data, **paths)
     return replace(config, data=data, run=replace(config.run, dir=None, accept_changed_parts=False))
 
 
 def _absolute(path: str | None) -> str | None:
-    return str(Path(path).absolute()) if path and path != "demo" and Path(path).exists() else path
+    return str(Path(path).absolute()) if path and path not in ("demo", "folders") and Path(path).exists() else path

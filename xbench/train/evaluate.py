@@ -25,7 +25,7 @@ from xbench.train.feed import Feed
 from xbench.train.parts import OwnModel, Parts
 from xbench.train.prepare import with_loss
 from xbench.train.scores import Scores
-from xbench.train.splits import open_dataset, open_root
+from xbench.train.splits import open_dataset, open_for_evaluation
 from xbench.train.task_checks import logit_heads
 from xbench.train.trainer import Trainer
 from xbench.train.trial import check_outputs, feed_for_own_task, try_blank_evaluation
@@ -109,7 +109,7 @@ def _model_and_data(trainer: Trainer) -> tuple[Trained, Source]:
     """The data comes first, since a wrong path should not wait for a download."""
     config, parts = trainer.config, trainer.parts
     if parts.val_set is None:
-        source = open_root(config, parts.task, "val")
+        source = open_for_evaluation(config, parts.task)
     else:
         source = open_dataset(config, parts.task, parts.val_set, None)
     if trainer.own_model is None:

@@ -144,6 +144,9 @@ def _train_leg(
     steps = range(first, max(first, min(trainer.total_steps, config.train.stop_at_step or trainer.total_steps)))
     if claimed.checkpoint:
         _announce_resume(claimed, trainer.plan, display)
+        if trainer.as_begun:
+            settings = " ".join(f"{key}={value or 'null'}" for key, value in trainer.as_begun.items())
+            display.say(f"the run is older than these keys, so it goes on as it began, with {settings}")
     request = StopRequest()
     writer = _open_writer(trainer, claimed, first, timm_model, request) if world.is_main else None
     if writer:

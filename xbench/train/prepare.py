@@ -9,7 +9,7 @@ from torch import nn
 from xbench.config.batching import bn_group, cut_batch
 from xbench.config.plan import Hardware, Plan
 from xbench.config.schema import ResolvedConfig
-from xbench.data import Source, overlap_notes
+from xbench.data import Source, data_notes
 from xbench.data.arrays import Declaration
 from xbench.data.sources.items import ItemSource
 from xbench.errors import UserError
@@ -74,7 +74,7 @@ def prepare(
         )
     if any(layer.training for layer in thawed):
         tried.notes.append(_THAWED)
-    overlaps = overlap_notes(train, val) if train else []
+    about_data = data_notes(train, val) if train else []
     plan = Plan(
         config,
         hardware,
@@ -83,7 +83,7 @@ def prepare(
         bn_group=group,
         train_images=len(train) if train else None,
         classes=len(train.classes) if train else None,
-        notes=(*built.notes, *overlaps, *sample_notes, *tried.notes, *cautions(config, hardware, train)),
+        notes=(*built.notes, *about_data, *sample_notes, *tried.notes, *cautions(config, hardware, train)),
         own_parts={part: name_of(built.module if part == "model" else getattr(parts, part)) for part in parts.given},
         layout_notes=(*layout_notes, *findings.doubts, *optimizer_notes(config)),
         best_by=best_by.name,

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from xbench.config import Config, ResolvedConfig, resolve
+from xbench.config import Config, ResolvedConfig, override, resolve
 from xbench.config.paths import expand_home
 from xbench.config.plan import Plan
 from xbench.config.scaling import scale
@@ -23,6 +23,7 @@ from xbench.rundir.identity import describe_parts, differences, identity, teache
 from xbench.rundir.manifest import PartRecord
 from xbench.rundir.tensors import digest
 from xbench.tasks import Task
+from xbench.train.as_begun import changes_to_resume
 from xbench.train.evaluator import Evaluator
 from xbench.train.feed import Feed
 from xbench.train.objective import Teacher
@@ -54,8 +55,9 @@ class Trainer:
     total_steps: int
     evaluator: Evaluator
 
-    def __init__(self, config: ResolvedConfig, parts: Parts, backend: Backend) -> None:
-        self.config, self.parts, self.backend = config, parts, backend
+    def __init__(self, config: ResolvedConfig, parts: Parts, backend: Backend, as_begun: dict[str, Any]) -> None:
+        """`as_begun` are the overrides in `config` that let a run of an earlier release go on."""
+        self.config, self.parts, self.backend, self.as_begun = config, parts, backend, as_begun
 
     @classmethod
     @contextmanager
@@ -64,7 +66,8 @@ class Trainer:
         config = parts.applied_to(config, PARTS if training else EVALUATED_PARTS)
         resolved = checked(config) if training else resolve(config)
         with open_backend(resolved) as backend:
-            yield cls(resolved, parts, backend)
+            changes = backend.world.from_main(lambda: changes_to_resume(resolved)) if training else {}
+            yield cls(resolve(override(resolved, changes)) if changes else resolved, parts, backend, changes)
 
     @classmethod
     @contextmanager
@@ -193,7 +196,8 @@ def checked(config: Config) -> ResolvedConfig:
 def dry_run(config: Config, devices: int | None = None) -> Plan:
     """The plan, without the devices; and without the data, unless that is at hand."""
     resolved, root = checked(_NO_PARTS.applied_to(config)), config.data.root
-    at_hand = root == "demo" or (root is not None and expand_home(root).is_dir())
+    resolved = resolve(override(resolved, changes_to_resume(resolved)))
+    at_hand = (root == "demo" or expand_home(root).is_dir()) if root else bool(config.data.labels)
     train = open_root(resolved, None, "train") if at_hand else None
     hardware = preview(resolved, devices)
 

@@ -13,7 +13,8 @@ _LABEL_HEADERS = (
     ("label", "labels"),
     ("class", "classes", "classname", "category", "categories", "tag", "tags", "target", "targets"),
 )
-_FLAGS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
+_FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
+_AS_FLOAT = re.compile(r"([01])([.,]0*)?(e[-+]?0+)?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[0-9.,]*[0-9][.,]?(e[-+]?[0-9]+)?", re.IGNORECASE)
 
 
@@ -22,7 +23,9 @@ class NoLabelColumn(UserError):
 
 
 def flag(cell: Cell) -> int | None:
-    return _FLAGS.get(cell.lower()) if isinstance(cell, str) else None
+    if not isinstance(cell, str):
+        return None
+    return _FLAGS.get(number[1] if (number := _AS_FLOAT.fullmatch(cell)) else cell.lower())
 
 
 def split_column(table: Table, data: DataConfig, image: int) -> int | None:
@@ -30,7 +33,9 @@ def split_column(table: Table, data: DataConfig, image: int) -> int | None:
     if data.split_column is not None:
         return table.column(data.split_column, "data.split_column")
     labels = [table.column(str(name), "data.label_column") for name in as_list(data.label_column)]
-    others = [column for column in table.named_columns if column not in (image, *labels)]
+    others = [
+        column for column in table.named_columns if column not in (image, *labels) and _is_filled(table.rows, column)
+    ]
     found = table.called(("split",), others) or [column for column in others if _names_splits(table, column)]
     if len(found) > 1:
         raise UserError(f"{table.path} has splits in {table.listing(found)}. Choose one with data.split_column.")
@@ -38,8 +43,10 @@ def split_column(table: Table, data: DataConfig, image: int) -> int | None:
 
 
 def _names_splits(table: Table, column: int) -> bool:
-    values = (str(row.cells[column]).casefold() for row in table.rows if row.cells[column])
-    return all(value in SPLIT_WORDS for value in values) and _is_filled(table.rows, column)
+    """Most of its cells, so that a slip in one does not put the test images among the rest."""
+    values = [str(row.cells[column]).casefold() for row in table.rows if row.cells[column]]
+    splits = [value for value in values if value in SPLIT_WORDS]
+    return len(splits) == len(values) or (len(set(splits)) > 1 and len(splits) > 0.9 * len(values))
 
 
 def _is_filled(rows: list[Row], column: int) -> bool:

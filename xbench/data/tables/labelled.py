@@ -72,6 +72,10 @@ class LabelledFolder:
             "images without a label": [path for _, path, value in rows if value is None],
             "unlisted images": sorted(self._sizes.keys() - set(path_of.values()), key=natural_key),
         }
+        known = {None, *SPLIT_WORDS, data.train_split.casefold(), str(data.val_split).casefold()}
+        left_out["images of an unknown split"] = [
+            f"{i.path} in {i.split}" for i in self._images if i.split not in known
+        ]
         self.left_out = {reason: names for reason, names in left_out.items() if names}
         read = f"{table.path} gives the images in {table.listing([image])} and the labels in {table.listing(columns)}"
         self.notes = [read + targets.how]
@@ -185,10 +189,12 @@ class LabelledFolder:
         return Index.build(entries, classes, {}, task=self._task, rows=rows)
 
     def _rows_of_flags(self, sets: list[frozenset[str]], classes: list[str]) -> NDArray[np.float32]:
-        if not 0 < len(sets) * len(classes) <= MAX_TARGETS:
+        if not classes:
+            raise UserError(f"No image of {self.path} has a label. Check data.label_column.")
+        if len(sets) * len(classes) > MAX_TARGETS:
             raise UserError(
                 f"{self._table.path} gives {counted(len(sets), 'image')} {counted(len(classes), 'label')}; images "
-                f"times labels must be from 1 to {MAX_TARGETS:,}. Check data.label_column and data.label_separator."
+                f"times labels must be at most {MAX_TARGETS:,}. Check data.label_column and data.label_separator."
             )
         column_of = {name: column for column, name in enumerate(classes)}
         rows = np.zeros((len(sets), len(classes)), np.float32)

@@ -57,8 +57,8 @@ class Table:
 
 
 def tidy(text: str) -> str:
-    """macOS stores accents decomposed; the same name must be the same everywhere."""
-    return unicodedata.normalize("NFC", text).strip()
+    """macOS stores accents decomposed, and web pages have no-break spaces; a name must be the same everywhere."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
 
 
 def plain(header: str) -> str:

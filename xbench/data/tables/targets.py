@@ -44,7 +44,8 @@ def read_targets(table: Table, columns: list[int], task: str, separator: str | N
     cells = [row.cells[columns[0]] for row in table.rows]
     is_one_flag = task == "multilabel" and separator is None and all(flag(cell) is not None for cell in cells)
     if len(columns) > 1 or is_one_flag:
-        sets = [_flagged(table, row, columns) for row in table.rows]
+        has_zeros = any(flag(row.cells[column]) == 0 for row in table.rows for column in columns)
+        sets = [_flagged(table, row, columns, has_zeros) for row in table.rows]
         targets = Targets(sets, names)
     elif task == "multilabel":
         return _label_lists(table, cells, _NAMED_SEPARATORS.get(separator or "", separator))
@@ -62,11 +63,12 @@ def _only(table: Table, row: Row, labels: frozenset[str] | None) -> str | None:
     return min(labels) if labels else None
 
 
-def _flagged(table: Table, row: Row, columns: list[int]) -> frozenset[str] | None:
-    if not any(row.cells[column] for column in columns):
+def _flagged(table: Table, row: Row, columns: list[int], has_zeros: bool) -> frozenset[str] | None:
+    """An empty cell means no in a table without zeros. Beside zeros it may mean unknown."""
+    if has_zeros and not any(row.cells[column] for column in columns):
         return None
     for column in columns:
-        if flag(row.cells[column]) is None:
+        if flag(row.cells[column]) is None and (has_zeros or row.cells[column]):
             raise not_a_flag(table, row, column)
     return frozenset(table.columns[column] for column in columns if flag(row.cells[column]))
 
