@@ -11,3 +11,8 @@ def counted(count: float, singular: str, plural: str = "") -> str:
 
 def first_few(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")
+
+
+def as_line(note: str) -> str:
+    """A note or a warning, where it is printed outside the plan."""
+    return note if note.startswith("warning: ") else f"note: {note}"

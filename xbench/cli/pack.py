@@ -10,6 +10,7 @@ from xbench.config.paths import expand_home
 from xbench.config.schema import TASK_LOSSES, DataConfig
 from xbench.data.pack import find_splits, write_pack
 from xbench.errors import UserError
+from xbench.words import as_line
 
 _TABLE_KEYS = ("labels", "image_column", "label_column", "split_column", "label_separator")
 
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     except UserError as error:
         raise UserError(_with_flags(str(error))) from error
     for note in dict.fromkeys(note for split in splits.values() for note in split.notes):
-        print(_with_flags(note if note.startswith("warning: ") else f"note: {note}"), file=sys.stderr)
+        print(_with_flags(as_line(note)), file=sys.stderr)
     info = write_pack(splits, destination, int(args.shard_mb * 1e6))
     summary = {
         name: {"images": split["num_samples"], "classes": len(splits[name].classes), "shards": len(split["filenames"])}

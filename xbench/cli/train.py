@@ -62,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
     # torch takes seconds to import, which a mistyped key should not have to wait for.
     from xbench.train.fit import fit
+    from xbench.train.observers.notes import NotesOnStderr
     from xbench.train.trainer import dry_run
 
     if args.dry_run:
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         if is_first:
             print(json.dumps(plan.summary()) if args.json else plan)
         return 0
-    result = fit(config, quiet=args.json)
+    result = fit(config, observers=[NotesOnStderr()] if args.json else [], quiet=args.json)
     if args.json and is_first:
         last_eval = result.last_eval and without_nan(result.last_eval)
         print(json.dumps({"dir": str(result.dir), "status": result.status, "last_eval": last_eval}))
