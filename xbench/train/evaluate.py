@@ -21,11 +21,12 @@ from xbench.metrics import Metric
 from xbench.model.trained import Trained, load_into, load_trained
 from xbench.tasks import BUILT_IN_TASKS, BuiltInTask, Task
 from xbench.tasks.placing import HOST, task_on
+from xbench.train.evaluation_data import open_for_evaluation
 from xbench.train.feed import Feed
 from xbench.train.parts import OwnModel, Parts
 from xbench.train.prepare import with_loss
 from xbench.train.scores import Scores
-from xbench.train.splits import open_dataset, open_for_evaluation
+from xbench.train.splits import open_dataset
 from xbench.train.task_checks import logit_heads
 from xbench.train.trainer import Trainer
 from xbench.train.trial import check_outputs, feed_for_own_task, try_blank_evaluation

@@ -1,8 +1,6 @@
 """Opening the training and validation data, in the form that the task needs."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,15 +11,14 @@ import numpy as np
 from xbench.config.paths import expand_home
 from xbench.config.preprocessing import require_resolved
 from xbench.config.schema import Config, ResolvedConfig
-from xbench.config.stored import MANIFEST, is_run, run_holding
+from xbench.config.stored import MANIFEST, is_run
 from xbench.data import Source, open_split
 from xbench.data.arrays import Declaration, checked_declaration
 from xbench.data.failures import patiently
 from xbench.data.pixel_limit import image_between_limits
 from xbench.data.sources.dataset import DatasetSource, NumbersSource, are_class_labels, list_labels, numbered
 from xbench.data.sources.items import ItemSource
-from xbench.data.sources.root import BY_FOLDERS
-from xbench.data.sources.splits import MissingSplit, Split
+from xbench.data.sources.splits import Split, open_both
 from xbench.errors import UserError
 from xbench.rundir import Run
 from xbench.rundir.disk import read_patiently
@@ -116,8 +113,10 @@ def open_splits(config: Config, parts: Parts, history: History) -> Splits:
 
 def _open_both(config: Config, parts: Parts, inherit_names: bool, *, relist: bool = False) -> Splits:
     if parts.train_set is None:
-        train = open_root(config, parts.task, "train", relist=relist)
-        return Splits(train, open_root(config, parts.task, "val", train.classes, relist=relist))
+        _check_takes_images(config, parts.task)
+        opening = partial(open_both, config.data, relist=relist, task=config.train.task)
+        train, val = (_suiting_the_task(config, source) for source in patiently(opening, config.run.retry_seconds))
+        return Splits(train, val)
     train = open_dataset(config, parts.task, parts.train_set, None, inherit_names=inherit_names)
     splits = Splits(train, open_dataset(config, parts.task, parts.val_set, train.classes, inherit_names=inherit_names))
     patiently(splits.describe, config.run.retry_seconds)  # a fingerprint may read items, and is then kept
@@ -147,57 +146,24 @@ def declared_arrays(config: Config, task: Task | None) -> Callable[[int], Declar
     return lambda size: checked_declaration(task.arrays(size))
 
 
-def open_root(
-    config: Config, task: Task | None, split: Split, classes: Sequence[str] | None = None, **options: bool
-) -> Source:
-    """The `options` are those of `open_split`."""
+def open_root(config: Config, task: Task | None, split: Split, *, unsplit_is_val: bool = False) -> Source:
+    _check_takes_images(config, task)
+    opening = partial(open_split, config.data, split, task=config.train.task, unsplit_is_val=unsplit_is_val)
+    return _suiting_the_task(config, patiently(opening, config.run.retry_seconds))
+
+
+def _check_takes_images(config: Config, task: Task | None) -> None:
     if declared_arrays(config, task):
         raise UserError("the task declares its own arrays, which data.root does not hold; give train_set and val_set")
-    opening = partial(open_split, config.data, split, classes, task=config.train.task, **options)
-    source = patiently(opening, config.run.retry_seconds)
+
+
+def _suiting_the_task(config: Config, source: Source) -> Source:
     if config.train.task == "regress" and not source.target_array.shape:
         raise UserError(
             "train.task=regress needs numbers for each image, and data.root holds classes. Give a table of them as "
             "data.labels, or give xbench.fit a train_set and a val_set of (image, numbers)"
         )
     return source
-
-
-def open_for_evaluation(config: Config, task: Task | None) -> Source:
-    """The validation split, or all of a root that has none. A run's hold-out is a part of its own data only."""
-    source = open_root(config, task, "val", unsplit_is_val=True)
-    home = run_holding(expand_home(config.model.checkpoint)) if config.model.checkpoint else None
-    if home is None or not (source.is_held_out or config.data.labels):
-        return source
-    run = Run.open(home)
-    if _is_same_place(config.data.root, run.config.data.root) and config.data.labels == run.config.data.labels:
-        return source
-    is_the_runs = len(source) == run.manifest["data"]["val"]["images"] and _has_fingerprint_in(source, run)
-    if source.is_held_out and not is_the_runs:
-        with suppress(MissingSplit):
-            whole = replace(config, data=replace(config.data, val_fraction=None))
-            source = open_root(whole, task, "val", unsplit_is_val=True)
-            source.notes += (f"these are not the run's own data, so all {len(source):,} images are scored",)
-    if (
-        config.data.labels not in (None, BY_FOLDERS)
-        and config.data.labels == run.config.data.labels
-        and not is_the_runs
-    ):
-        source.notes += ("warning: data.root is new, but data.labels is still the run's; data.labels=null drops it",)
-    return source
-
-
-def _is_same_place(one: str | None, other: str | None) -> bool:
-    return one == other or bool(one and other and expand_home(one).resolve() == expand_home(other).resolve())
-
-
-def _has_fingerprint_in(source: Source, run: Run) -> bool:
-    in_the_runs_order = copy(source)
-    try:
-        in_the_runs_order.use_classes(run.classes)
-    except UserError:
-        return False
-    return in_the_runs_order.fingerprint == run.manifest["data"]["val"]["fingerprint"]
 
 
 def open_dataset(

@@ -36,7 +36,7 @@ class Root:
 
     def __init__(self, data: DataConfig, task: str, *, relist: bool = False) -> None:
         """With `relist`, folders are listed anew, whatever the cache holds."""
-        self._data, self._task, self._relist = data, task, relist
+        self._data, self.task, self._relist = data, task, relist
         self.notes: set[str] = set()
         self._opened: dict[str, IndexedSource | None] = {}
         self._table_path = None if data.labels in (None, BY_FOLDERS) else expand_home(str(data.labels))
@@ -184,7 +184,7 @@ class Root:
             raise UserError(f"{folder} has both {' and '.join(METADATA)}. Remove the one that is out of date.")
         if not paths:
             return None
-        has_classes = len(subfolders_of(folder)) > 1 and self._task != "regress"
+        has_classes = len(subfolders_of(folder)) > 1 and self.task != "regress"
         try:
             return self._labelled(
                 read_table(paths[0]), folder, self._data, by_header=has_classes, with_splits=with_splits
@@ -200,7 +200,7 @@ class Root:
             raise
 
     def _labelled(self, table: Table, folder: Path, data: DataConfig, **options: bool) -> LabelledFolder:
-        return LabelledFolder(table, folder, data, self._task, relist=self._relist, **options)
+        return LabelledFolder(table, folder, data, self.task, relist=self._relist, **options)
 
 
 def _holds_a_split(folder: Path) -> bool:

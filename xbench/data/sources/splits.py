@@ -1,6 +1,7 @@
 """The training and the validation split of `data.root`: its own, or a hold-out where it has only one."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Literal
 
 from xbench.config.paths import expand_home
@@ -39,17 +40,34 @@ def open_split(
         task: The config's `train.task`, which says how to read a table's labels.
         unsplit_is_val: Without `data.val_fraction`, `val` is all of a root that has no splits.
     """
+    return _open(_root_of(data, task, relist), data, split, classes, unsplit_is_val)
+
+
+def open_both(data: DataConfig, *, relist: bool = False, task: str = "classify") -> tuple[Source, Source]:
+    """`open_split` of `train` and of `val`, with one reading of the table or folder that they share."""
+    root = _root_of(data, task, relist)
+    train = _open(root, data, "train", None)
+    return train, _open(root, data, "val", train.classes)
+
+
+def _root_of(data: DataConfig, task: str, relist: bool) -> Root | None:
+    """None for the demo."""
+    if data.root == "demo" and data.labels not in (None, BY_FOLDERS):
+        raise UserError("data.labels is set, but data.root is the demo. Give the images' folder: data.root=PATH.")
+    return None if data.root == "demo" else Root(data, task, relist=relist)
+
+
+def _open(
+    root: Root | None, data: DataConfig, split: Split, classes: Sequence[str] | None, unsplit_is_val: bool = False
+) -> Source:
     if classes is None and data.class_map is not None:
         classes = read_class_map(expand_home(data.class_map))
-    if data.root == "demo":
-        if data.labels not in (None, BY_FOLDERS):
-            raise UserError("data.labels is set, but data.root is the demo. Give the images' folder: data.root=PATH.")
+    if root is None:
         return DemoSource(split, classes)
-    root = Root(data, task, relist=relist)
-    source = _training(root, data) if split == "train" else _validation(root, data, unsplit_is_val)
-    if source.index.task not in ("classify", task):
+    source = copy(_training(root, data) if split == "train" else _validation(root, data, unsplit_is_val))
+    if source.index.task not in ("classify", root.task):
         raise UserError(f"{data.root} was packed for train.task={source.index.task}. Set that, or pack it again.")
-    source.notes = (*source.notes, *sorted(root.notes))
+    source.notes += tuple(sorted(root.notes))
     if classes is not None:
         source.use_classes(classes)
     return source
