@@ -9,6 +9,8 @@ from xbench.errors import UserError
 from xbench.files import atomic_folder, is_taken
 from xbench.model.trained import Trained
 
+ENTRY_VERSION = 1  # of what config.json holds under "xbench"
+
 
 def export_model(trained: Trained, folder: Path) -> None:
     """The folder appears whole or not at all, and nothing is overwritten."""
@@ -20,9 +22,11 @@ def export_model(trained: Trained, folder: Path) -> None:
         "input_size": (3, data.eval_size, data.eval_size),
         **{name: getattr(data, name) for name in ("mean", "std", "interpolation", "crop_pct", "crop_mode")},
     }
-    labels = {"label_names": trained.classes}
+    task = trained.config.train.task
+    entry = {"version": ENTRY_VERSION, "task": task, "max_side": data.max_side, "apply_exif": data.apply_exif}
+    extras = {"label_names": trained.classes, "xbench": entry}
     try:
         with atomic_folder(folder) as partial:
-            save_for_hf(trained.module, str(partial), labels, safe_serialization=True, data_config=preprocessing)
+            save_for_hf(trained.module, str(partial), extras, safe_serialization=True, data_config=preprocessing)
     except (OSError, SafetensorError) as error:  # safetensors wraps the errors of its writes
         raise UserError(f"cannot write {folder}: {error}") from error
