@@ -139,7 +139,7 @@ def test_member_names_are_never_paths_and_a_changed_shard_is_noticed(tmp_path):
         ([("a.jpg", b"x")], "w", None, "sample a has no label"),
         ([("a.jpg", b"x"), ("a.cls", b"-1")], "w", None, "sample a has no label"),
         ([("a.jpg", b"x"), ("a.cls", b"9" * 12)], "w", None, "no label from 0 to 999999"),
-        ([("a.jpg", b"x"), ("a.cls", b"cat")], "w", None, r"cannot parse a\.cls"),
+        ([("a.jpg", b"x"), ("a.cls", b"\xff")], "w", None, r"cannot parse a\.cls"),
         ([("a.cls", b"1")], "w", None, "sample a has 0 images"),
         ([("a.jpg", b"x"), ("a.cls", b"1")], "w:gz", None, "uncompressed"),
         ([("a.jpg", b"x"), ("a.cls", b"1")] * 2, "w", 2048, "not a whole"),
