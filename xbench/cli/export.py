@@ -5,19 +5,37 @@ from pathlib import Path
 
 from xbench.cli.options import add_weights_arguments, weights_config
 from xbench.config import resolve
+from xbench.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights_arguments(parser)
-    parser.add_argument("-o", "--out", type=Path, required=True, metavar="FOLDER", help="a new folder for the model")
+    parser.add_argument(
+        "-o", "--out", type=Path, required=True, metavar="PATH", help="a new folder, or with --onnx a new NAME.onnx"
+    )
+    parser.add_argument("--onnx", action="store_true", help="write ONNX: that file, or model.onnx in the folder too")
 
 
 def run(args: argparse.Namespace) -> int:
+    is_onnx_file = args.out.suffix.lower() == ".onnx"
+    if is_onnx_file and not args.onnx:
+        raise UserError(f"--out {args.out} names an ONNX file; add --onnx, or name a folder")
     config = resolve(weights_config(args, needed=("model",)))
 
-    from xbench.model.export import export_model  # imports torch
+    from xbench.model.export import ONNX_NAME, export_model, export_onnx  # imports torch
     from xbench.model.trained import load_trained
 
-    export_model(load_trained(config), args.out)
-    print(f"wrote {args.out}; load it with timm.create_model({f'local-dir:{args.out}'!r}, pretrained=True)")
+    trained = load_trained(config)
+    if is_onnx_file:
+        export_onnx(trained, args.out)
+    else:
+        export_model(trained, args.out, with_onnx=args.onnx)
+        print(f"wrote {args.out}; load it with timm.create_model({f'local-dir:{args.out}'!r}, pretrained=True)")
+    if args.onnx:
+        print(f"wrote {args.out if is_onnx_file else args.out / ONNX_NAME}; onnxruntime gives the model's logits")
+    if side := trained.config.data.max_side:
+        print(
+            f"note: this model's images were first reduced to a shorter side of {side} px (data.max_side), which "
+            "timm's transform does not do; docs/export.md shows how"
+        )
     return 0

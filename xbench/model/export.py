@@ -1,32 +1,86 @@
-"""Writing a model as a folder that `timm.create_model("local-dir:FOLDER", pretrained=True)` loads."""
+"""Writing a model for use without xbench: as a folder that timm loads, as an ONNX file, or both."""
 
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from timm.models._hub import save_for_hf
 
+from xbench.config.schema import Config
 from xbench.errors import UserError
-from xbench.files import atomic_folder, is_taken
+from xbench.files import PARTIAL_SUFFIX, atomic_folder, is_taken
+from xbench.model.onnx_file import write_onnx
 from xbench.model.trained import Trained
 
 ENTRY_VERSION = 1  # of what config.json holds under "xbench"
+ONNX_VERSION = 1  # of an ONNX file's metadata, input and output
+ONNX_NAME = "model.onnx"
 
 
-def export_model(trained: Trained, folder: Path) -> None:
+def export_model(trained: Trained, folder: Path, *, with_onnx: bool = False) -> None:
     """The folder appears whole or not at all, and nothing is overwritten."""
-    folder = folder.absolute()
+    folder, config = folder.absolute(), trained.config
     if is_taken(folder):
         raise UserError(f"{folder} already exists; choose a new folder, or remove it")
-    data = trained.config.data
-    preprocessing = {
+    extras = {"label_names": trained.classes, "xbench": {"version": ENTRY_VERSION, **_unknown_to_timm(config)}}
+    with _writing(folder), atomic_folder(folder) as partial:
+        save_for_hf(trained.module, str(partial), extras, safe_serialization=True, data_config=_preprocessing(config))
+        if with_onnx:
+            write_onnx(trained, partial / ONNX_NAME, _onnx_metadata(trained), one_file=False)
+
+
+def export_onnx(trained: Trained, file: Path) -> None:
+    """The file appears whole or not at all, and nothing is overwritten."""
+    file = file.absolute()
+    _check_free(file)
+    with _writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, f".{file.name}.", file.parent) as scratch:
+            partial = Path(scratch, ONNX_NAME)
+            write_onnx(trained, partial, _onnx_metadata(trained), one_file=True)
+            _give_name(partial, file)
+
+
+def _check_free(file: Path) -> None:
+    if os.path.lexists(file):
+        raise UserError(f"{file} already exists; choose a new name for --out, or remove it")
+
+
+def _give_name(partial: Path, file: Path) -> None:
+    """A link cannot replace a file that has appeared in the meantime, as a rename would."""
+    with partial.open("rb") as written:
+        os.fsync(written.fileno())
+    with suppress(OSError):  # the name is taken, or the file system has no links
+        os.link(partial, file)
+        return
+    _check_free(file)
+    partial.rename(file)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:  # safetensors wraps the errors of its writes
+        raise UserError(f"cannot write {path}: {error}") from error
+
+
+def _preprocessing(config: Config) -> dict[str, Any]:
+    data = config.data
+    return {
         "input_size": (3, data.eval_size, data.eval_size),
         **{name: getattr(data, name) for name in ("mean", "std", "interpolation", "crop_pct", "crop_mode")},
     }
-    task = trained.config.train.task
-    entry = {"version": ENTRY_VERSION, "task": task, "max_side": data.max_side, "apply_exif": data.apply_exif}
-    extras = {"label_names": trained.classes, "xbench": entry}
-    try:
-        with atomic_folder(folder) as partial:
-            save_for_hf(trained.module, str(partial), extras, safe_serialization=True, data_config=preprocessing)
-    except (OSError, SafetensorError) as error:  # safetensors wraps the errors of its writes
-        raise UserError(f"cannot write {folder}: {error}") from error
+
+
+def _unknown_to_timm(config: Config) -> dict[str, Any]:
+    return {"task": config.train.task, "max_side": config.data.max_side, "apply_exif": config.data.apply_exif}
+
+
+def _onnx_metadata(trained: Trained) -> dict[str, Any]:
+    about = {"format_version": ONNX_VERSION, "class_names": trained.classes}
+    return about | _preprocessing(trained.config) | _unknown_to_timm(trained.config)
