@@ -41,6 +41,12 @@ class Plan:
     layout_notes: tuple[str, ...] = ()  # each says what makes this run depend on the layout
     best_by: str = "top1"
     crops_for_evaluation: bool = True  # not where a task declares its own arrays
+    frozen_parameters: int = 0  # by `model.freeze`, or by the model itself
+    frozen_norms: int = 0  # the layers whose statistics `model.freeze` holds
+
+    @property
+    def trainable_parameters(self) -> int:
+        return self.parameters - self.frozen_parameters
 
     @property
     def scaled(self) -> Scaled:
@@ -74,6 +80,7 @@ class Plan:
             "workers": self.hardware.workers,
             "tracing": self._tracing(),
             "parameters": self.parameters,
+            "trainable_parameters": self.trainable_parameters,
             "steps_per_epoch": self.steps_per_epoch,
             "total_steps": self.total_steps,
             "peak_lr": self.scaled.peak_lr,
@@ -91,6 +98,7 @@ class Plan:
         rows = [
             *(("warning", warning) for warning in hardware.warnings),
             ("model", f"{model}, {counted(self.parameters, 'parameter')}, seed {config.seed}"),
+            *([("training", self._training())] if self.frozen_parameters or self.frozen_norms else []),
             ("task", self._task()),
             ("data", self._data()),
             ("devices", f"{hardware.devices} x {hardware.name} ({hardware.backend}), {processes}"),
@@ -105,6 +113,12 @@ class Plan:
             *(("note", note) for note in self.all_notes),
         ]
         return "\n".join(f"{label:<10} {text}" for label, text in rows)
+
+    def _training(self) -> str:
+        text = f"{counted(self.trainable_parameters, 'parameter')}; frozen: {self.frozen_parameters:,}"
+        if self.frozen_norms:
+            text += f", and the statistics of {counted(self.frozen_norms, 'normalisation layer')}"
+        return text
 
     def _task(self) -> str:
         train, own = self.config.train, self.own_parts

@@ -2,7 +2,7 @@
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cached_property
@@ -82,6 +82,10 @@ class Backend(ABC):
     def team(self, cut: BatchCut) -> Team | None:
         """The processes that share this one's BatchNorm groups, until the backend closes. All must call it."""
         return self._undo.enter_context(joined_team(cut.teams, self.world.rank, self.timeout))
+
+    def at_close(self, undo: Callable[[], None]) -> None:
+        """Call `undo` when the backend closes, however the run has ended."""
+        self._undo.callback(undo)
 
     def seed(self, key: int) -> None:
         """Seed the device's own generator, if it has one."""

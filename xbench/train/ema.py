@@ -1,5 +1,6 @@
 """The exponential moving average of a model's weights and buffers."""
 
+from collections.abc import Collection
 from copy import deepcopy
 
 import torch
@@ -24,10 +25,11 @@ class Ema:
         self.module = backend.place(deepcopy(model)).eval().requires_grad_(False)
         self._decay, self._warmup, self._backend = decay, warmup, backend
 
-    def follow(self, model: nn.Module) -> None:
+    def follow(self, model: nn.Module, frozen: Collection[str] = ()) -> None:
+        """The `frozen` tensors are left alone: averaging would take time, and turn -0 into 0."""
         self._averages, self._currents = module_tensors(self.module), module_tensors(model)
         stored = set(self.module.state_dict(keep_vars=True).values())
-        names = [name for name, average in self._averages.items() if average in stored]
+        names = [name for name, average in self._averages.items() if average in stored and name not in frozen]
         self._floats = [n for n in names if self._averages[n].is_floating_point() and n not in self._infinite]
         self._copied = [name for name in names if name not in self._floats]
 

@@ -16,10 +16,12 @@ from xbench.errors import UserError
 from xbench.metrics import EMA_PREFIX, LOSS, Metric
 from xbench.model.batchnorm import can_group
 from xbench.model.build import Built
+from xbench.model.freezing import Frozen, choose_frozen
 from xbench.model.keying import KeyedModel
 from xbench.tasks import Task
 from xbench.train.cautions import cautions
 from xbench.train.feed import Feed
+from xbench.train.freeze_checks import check_frozen, freeze_notes
 from xbench.train.layout_trial import optimizer_notes, refuse_in_exact_mode, try_model
 from xbench.train.parts import Parts, name_of
 from xbench.train.task_checks import KEEPS_STATE
@@ -27,7 +29,7 @@ from xbench.train.trial import first_samples, try_built_in_task, try_own_task
 
 _THAWED = (
     "some BatchNorm layers were in eval mode, but the model's train() has put them back, so their statistics move. "
-    "To freeze them, call their eval() in an override of train()"
+    "To freeze them, name them in model.freeze, or call their eval() in an override of train()"
 )
 
 
@@ -44,12 +46,31 @@ class Prepared:
     metrics: list[Metric]
     best_by: Metric
     moving_buffers: list[str]  # that the model's forward pass changes
+    frozen: Frozen  # held, until whoever trains the model releases it
 
 
 def prepare(
     config: ResolvedConfig, hardware: Hardware, built: Built, parts: Parts, train: Source | None, val: Source | None
 ) -> Prepared:
     """A dry run may lack the data, and then has none of a script's parts."""
+    frozen = choose_frozen(built.module, config)
+    frozen.hold()
+    try:
+        return _prepare(config, hardware, built, frozen, parts, train, val)
+    except BaseException:
+        frozen.release()
+        raise
+
+
+def _prepare(
+    config: ResolvedConfig,
+    hardware: Hardware,
+    built: Built,
+    frozen: Frozen,
+    parts: Parts,
+    train: Source | None,
+    val: Source | None,
+) -> Prepared:
     declaration, samples, sample_notes = first_samples(config, parts, train)
     thawed = _batch_norms_in_eval_mode(built.module)
     if parts.task is None:
@@ -66,6 +87,8 @@ def prepare(
     best_by = _best_by(config, metrics)
     cut = cut_batch(config, hardware.processes, hardware.devices, static=hardware.static_shapes, group=group or 1)
     findings = try_model(config, hardware, model, tried.forward)
+    check_frozen(config, frozen, findings.moving_buffers)
+    tried.notes.extend(freeze_notes(config, built, frozen))
     layout_notes = [*findings.notes, *tried.layout_notes]
     refuse_in_exact_mode(config, [note for note in layout_notes if note != KEEPS_STATE])
     if not findings.was_tried:
@@ -88,6 +111,8 @@ def prepare(
         layout_notes=(*layout_notes, *findings.doubts, *optimizer_notes(config)),
         best_by=best_by.name,
         crops_for_evaluation=not isinstance(train, ItemSource),
+        frozen_parameters=sum(weight.numel() for weight in model.module.parameters() if not weight.requires_grad),
+        frozen_norms=len(frozen.norms),
     )
     if hardware.static_shapes:
         plan = replace(plan, why_not_replayed=model.varies if config.device.replay else "device.replay=false")
@@ -103,6 +128,7 @@ def prepare(
         metrics,
         best_by,
         findings.moving_buffers,
+        frozen,
     )
 
 

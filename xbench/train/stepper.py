@@ -39,13 +39,14 @@ class Stepper:
         config, decay = plan.config, plan.scaled.ema_decay
         self.plan, self.config, self.keyed, self.backend = plan, config, model, backend
         self._declaration = prepared.declaration
+        backend.at_close(prepared.frozen.release)
         self.ema = Ema(model.module, decay, config.train.ema_warmup, backend) if decay else None
         self.model = backend.place(model.module).train()
         self.objective = Objective(prepared, teacher, backend)
         self._unused = {name: self.model.get_parameter(name) for name in prepared.unused}
         self.sum = backend.parallelize(self.objective, plan.cut, list(self._unused.values()))
         if self.ema:
-            self.ema.follow(self.model)
+            self.ema.follow(self.model, prepared.frozen.tensors)
         self.optimizer = build_optimizer(config, self.model, fused=backend.fused_optimizers)
         self.scaler = backend.precision.loss_scaler()
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
