@@ -175,7 +175,7 @@ class Stubborn(nn.Sequential):
     [
         ("block.0", None, "'block.0' matches no weight.*did you mean blocks.0"),
         ("blocks.", None, "matches no weight"),
-        ("attn", None, r"did you mean '\*.attn'"),
+        ("attn", None, r'did you mean .model.freeze="\*.attn"'),
         ("backbon", None, "did you mean backbone"),
         ("norm,head", None, r"model.freeze=\[norm,head\]"),
         ("[backbone,head]", None, "leaves no weight to train"),

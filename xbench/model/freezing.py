@@ -135,7 +135,7 @@ def _hint(pattern: str, names: Collection[str], module: nn.Module) -> str:
     if "," in pattern:
         return f"write several as a list: model.freeze=[{pattern}]"
     if any(fnmatchcase(path, f"*.{pattern}") for path in paths):
-        return f"a pattern starts at the top of the model, so did you mean '*.{pattern}'?"
+        return f"""a pattern starts at the top of the model, so did you mean 'model.freeze="*.{pattern}"'?"""
     keyword = [BACKBONE] if classifiers(module) else []
     close = difflib.get_close_matches(pattern, [*keyword, *paths], 3)
     return did_you_mean(close, f"its parts are {_outline(module)}")
