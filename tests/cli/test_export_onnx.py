@@ -76,8 +76,9 @@ def test_a_vit_as_one_file(photos, tmp_path, capsys):
         "apply_exif": True,
     }
     content = file.read_bytes()
-    assert export(run.dir, "--onnx", "--out", file) == export(run.dir, "--out", tmp_path / "other.onnx") == 2
-    assert re.search(r"already exists.*\n.*add --onnx", capsys.readouterr().err)
+    assert export(run.dir, "--onnx", "--out", file) == 2
+    assert export(run.dir, "--out", tmp_path / "other.onnx") == 0 and (tmp_path / "other.onnx").is_dir()
+    assert re.search(r"already exists.*\n.*will be a folder.*add --onnx", capsys.readouterr().err)
     assert list(file.parent.iterdir()) == [file] and file.read_bytes() == content
 
 

@@ -1,11 +1,11 @@
 """`xbench export`."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from xbench.cli.options import add_weights_arguments, weights_config
 from xbench.config import resolve
-from xbench.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    is_onnx_file = args.out.suffix.lower() == ".onnx"
-    if is_onnx_file and not args.onnx:
-        raise UserError(f"--out {args.out} names an ONNX file; add --onnx, or name a folder")
+    has_onnx_name = args.out.suffix.lower() == ".onnx"
+    is_onnx_file = has_onnx_name and args.onnx
+    if has_onnx_name and not args.onnx:
+        print(f"warning: {args.out} will be a folder for timm; for an ONNX file, add --onnx", file=sys.stderr)
     config = resolve(weights_config(args, needed=("model",)))
 
     from xbench.model.export import ONNX_NAME, export_model, export_onnx  # imports torch
