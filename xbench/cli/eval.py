@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
-from xbench.cli.options import add_json_argument, add_weights_arguments, weights_config
+from xbench.cli.options import add_json_argument, add_weights_arguments, chosen_weights
 from xbench.config.schema import EVALUATED_PARTS
 from xbench.metrics import describe_scores, without_nan
+from xbench.train.banners import banners_on_stderr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = weights_config(args, needed=EVALUATED_PARTS)
+    choice = chosen_weights(args, needed=EVALUATED_PARTS)
 
     from xbench.train.evaluate import evaluate  # imports torch
 
-    result = evaluate(config, per_class=args.per_class, predictions=args.predictions)
+    with banners_on_stderr():
+        result = evaluate(choice.config, per_class=args.per_class, predictions=args.predictions)
     if result.is_main:
+        print(f"weights: {choice.description}", file=sys.stderr)
         text = f"{describe_scores(result.line, result.metrics)}  ({result.where})"
         print(json.dumps(without_nan(result.line)) if args.json else text)
     return 0

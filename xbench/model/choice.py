@@ -1,0 +1,188 @@
+"""From a run, a file, an export or a name to the config that loads its weights, and words that say which they are."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from xbench.config import Config, load_config, override
+from xbench.config.load import Overrides
+from xbench.config.paths import expand_home
+from xbench.config.schema import DeviceConfig, ModelConfig
+from xbench.config.stored import is_run, run_holding
+from xbench.errors import UserError
+from xbench.metrics import describe_scores
+from xbench.model.export_settings import export_folder, exported_settings, is_export
+from xbench.rundir.best import best_of
+from xbench.rundir.run import EMA_WEIGHTS, WEIGHTS, Run
+
+_SETTINGS_INSTEAD = {"model": "model.name and model.args if timm can build the model", "data": "data.root"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: Config
+    description: str  # of the weights; empty if the config names none
+    given: frozenset[str]  # the keys that the caller set, as against those that were stored
+    knows_task: bool  # a bare checkpoint or an old export does not say what it was trained for
+
+
+def choose_weights(
+    source: str | Path | None,
+    overrides: Overrides = (),
+    *,
+    recipe: str | Path | None = None,
+    best: bool = False,
+    ema: bool = False,
+    needed: tuple[str, ...],
+) -> Choice:
+    """The config is the source's run's if it has one, and otherwise not the demo's but the defaults.
+
+    Args:
+        source: A run, a checkpoint, an exported folder, or a name with timm's `local-dir:` or `hf-hub:`.
+        recipe: A config to start from in place of those.
+        needed: The run is refused if its script gave it any of these parts.
+    """
+    overrides = overrides if isinstance(overrides, Mapping) else list(overrides)
+    given = frozenset(key.partition("=")[0] for key in overrides)
+    name = _published_name(source, described=bool(recipe) or "model.name" in given) if source else None
+    checkpoint = expand_home(source) if source and not name else None
+    run = _run_of(checkpoint, recipe) if checkpoint else None
+
+    config = _stored_config(run, recipe)
+    if name:
+        config = override(config, {"model.name": name, **_loading(None)})
+    elif checkpoint:
+        config = override(config, _loading(checkpoint))
+    config = override(config, overrides)
+    exported = exported_settings(config.model.name) if config.model.pretrained else {}
+    config = override(config, {key: value for key, value in exported.items() if key not in given})
+    if run and (missing := [part for part in config.run.own_parts if part in needed]):
+        raise UserError(_needs_the_script(run, missing, needed))
+
+    if ema and not config.model.checkpoint:
+        raise UserError("--ema needs a run or a checkpoint; an exported or published model has one set of weights")
+    if ema:
+        config = override(config, {"model.checkpoint_ema": True})
+    if best:
+        config, description = _at_best(config, follow_metric="model.checkpoint_ema" not in given)
+    else:
+        description = _describe(config)
+    is_timms = config.model.pretrained and not export_folder(config.model.name)
+    return Choice(config, description, given, bool(run or recipe or is_timms) or "train.task" in {*given, *exported})
+
+
+def on_this_machine(stored: Config) -> Config:
+    """The hardware that a stored config ran on says nothing of this one's."""
+    return replace(stored, device=DeviceConfig(), data=replace(stored.data, workers=None))
+
+
+def _published_name(source: str | Path, *, described: bool) -> str | None:
+    """What timm calls the source, if it is timm that loads it."""
+    path = expand_home(source)
+    if not os.path.exists(path):
+        if folder := export_folder(str(source)):
+            return f"local-dir:{expand_home(folder)}"
+        if str(source).startswith("hf-hub:"):
+            return str(source)
+        raise UserError(f"there is no run or file {path}; for timm's weights, use model.name=... model.pretrained=true")
+    if path.is_dir():
+        return f"local-dir:{path}" if is_export(path) and not is_run(path) else None
+    is_in_an_export = path.name == "model.safetensors" and is_export(path.parent)
+    return f"local-dir:{path.parent}" if is_in_an_export and not (described or run_holding(path)) else None
+
+
+def _run_of(checkpoint: Path, recipe: str | Path | None) -> Run | None:
+    home = run_holding(checkpoint)
+    if not recipe and (home or is_run(checkpoint)):
+        Run.open(home or checkpoint).check_config()
+    return Run.open(home) if home else None
+
+
+def _stored_config(run: Run | None, recipe: str | Path | None) -> Config:
+    if run is None:
+        return load_config(recipe) if recipe else Config()
+    config = load_config(recipe or run.dir)
+    if (timm_model := run.manifest["timm_model"]) and not recipe:
+        config = override(config, {"model.name": timm_model["name"]})
+        config = replace(config, model=ModelConfig(**timm_model))
+    return on_this_machine(config)
+
+
+def _loading(checkpoint: Path | None) -> dict[str, object]:
+    return {"model.checkpoint": checkpoint, "model.pretrained": checkpoint is None, "model.checkpoint_ema": False}
+
+
+def _at_best(config: Config, *, follow_metric: bool) -> tuple[Config, str]:
+    """With `follow_metric`, a best that an EMA metric chose means the EMA weights."""
+    location = config.model.checkpoint
+    if not (location and is_run(location)):
+        home = run_holding(expand_home(location)) if location else None
+        fix = f"give {home} in place of the file" if home else "give a run directory"
+        raise UserError(f"--best chooses among a run's checkpoints; {fix}, or leave it out")
+    run = Run.open(location)
+    best, file = best_of(run), run.best_checkpoint
+    if not (best and file):
+        raise UserError(f"{run.dir} has no best checkpoint, since it has saved no evaluation yet; leave out --best")
+    if not file.is_file():
+        raise UserError(f"{file}, the run's best checkpoint, is gone. Restore it, or leave out --best for the last")
+    ema = config.model.checkpoint_ema or (best.by_ema and follow_metric)
+    config = override(config, {"model.checkpoint": file, "model.checkpoint_ema": ema})
+    return config, f"the best of {run.dir}, from step {best.step} ({_kind(ema)}), chosen by {best.score}"
+
+
+def _describe(config: Config) -> str:
+    model = config.model
+    if not model.checkpoint:
+        folder = export_folder(model.name)
+        published = f"those exported to {folder}" if folder else f"those published as {model.name}"
+        return published if model.pretrained else ""
+    path = expand_home(model.checkpoint)
+    ema = model.checkpoint_ema or path.name == EMA_WEIGHTS
+    if is_run(path):
+        return _describe_last(Run.open(path), ema)
+    if path.name in (WEIGHTS, EMA_WEIGHTS) and is_run(path.parent):
+        return _describe_last(Run.open(path.parent), ema)
+    step = _step_in(path)
+    return f"{path}, from step {step} ({_kind(ema)})" if step else f"{path} ({_kind(ema)})"
+
+
+def _describe_last(run: Run, ema: bool) -> str:
+    # A kill during a save leaves the weights ahead of the manifest.
+    step = max(run.saved_step, _step_in(run.dir / (EMA_WEIGHTS if ema else WEIGHTS)))
+    text, best = f"the last of {run.dir}, from step {step} ({_kind(ema)})", best_of(run)
+    if best and (best.step != step or (best.by_ema and not ema)):
+        return f"{text}; --best takes those of step {best.step}, with {best.score}"
+    return text
+
+
+def _step_in(file: Path) -> int:
+    """0 if the file does not say. Whatever is wrong with it is reported when it is loaded."""
+    from xbench.rundir.tensors import peek_header  # imports torch
+
+    with suppress(UserError, OSError, KeyError, TypeError, ValueError):
+        if file.suffix == ".safetensors" and file.is_file():
+            return int(peek_header(file, 0)["step"])
+    return 0
+
+
+def _kind(ema: bool) -> str:
+    return "EMA" if ema else "not EMA"
+
+
+def _needs_the_script(run: Run, missing: list[str], needed: tuple[str, ...]) -> str:
+    names = {part: record["name"] for part, record in run.legs[-1]["parts"].items()}
+    own = " and ".join(names.get(part, "data set") for part in missing)
+    text = f"{run.dir} was trained with your own {own}, which this command cannot rebuild. "
+    scoring = "data" in needed
+    if scoring:
+        arguments = ", ".join(f"{'val_set' if part == 'data' else part}=..." for part in missing)
+        text += f"Call xbench.evaluate(config, {arguments}) with model.checkpoint={run.dir}"
+    else:
+        text += "Load its weights.safetensors into your model"
+    if "task" not in missing:
+        text += f", or give {' and '.join(_SETTINGS_INSTEAD[part] for part in missing)}"
+    if scoring and run.evals:
+        text += f". Its last evaluation: {describe_scores(run.evals[-1], run.metrics)}"
+    return text
