@@ -23,6 +23,7 @@ _HOMES = {
     "register_backend": "device",
     "RunError": "errors",
     "UserError": "errors",
+    "predict": "prediction.predict",
     "Run": "rundir",
     "Array": "data.arrays",
     "Metric": "metrics",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from xbench.device import open_backend  # noqa: F401
     from xbench.errors import RunError, UserError  # noqa: F401
     from xbench.metrics import Metric  # noqa: F401
+    from xbench.prediction.predict import predict  # noqa: F401
     from xbench.rundir import Run  # noqa: F401
     from xbench.tasks import Task  # noqa: F401
     from xbench.train.evaluate import assess, evaluate  # noqa: F401

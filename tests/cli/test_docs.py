@@ -147,7 +147,7 @@ def test_the_reference_has_every_public_name_and_command():
     library, commands = prose(DOCS / "library.md"), prose(DOCS / "commands.md")
     assert [name for name in xbench.__all__ if not re.search(rf"`{name}[`(.]", library)] == []
     assert [name for name in COMMANDS if f"| `xbench {name} " not in commands] == []
-    for function in (xbench.fit, xbench.evaluate):
+    for function in (xbench.fit, xbench.evaluate, xbench.predict):
         documented = re.search(rf"`{function.__name__}\((.*?)\)`", library)[1]
         assert re.findall(r"(?:^|, )(\w+)", documented) == list(inspect.signature(function).parameters)
 

@@ -17,6 +17,7 @@ from xbench.train.streams import READER_GONE, WriteErrors, forgiving_output
 COMMANDS = {
     "train": "train a model; with no arguments, the demo",
     "eval": "evaluate a run, a checkpoint or a pretrained model",
+    "predict": "label new images with a run or a model",
     "export": "write a run's model as a folder that plain timm loads",
     "pack": "turn class folders or Parquet files into indexed shards",
     "doctor": "check the installation, and with a config the data",

@@ -23,7 +23,7 @@ from xbench.errors import UserError
 from xbench.model.modes import eval_mode
 from xbench.tasks import BuiltInTask, Task
 from xbench.tasks.placing import task_on
-from xbench.train.feed import Feed, blank_arrays, padded
+from xbench.train.feed import Feed, blank_arrays, send_padded
 from xbench.train.forward import Forward
 from xbench.train.scores import Scored, Scores, joined, score_batch
 from xbench.train.supply import Supply, Waiting
@@ -109,6 +109,4 @@ class Evaluator:
         return blank_arrays(self._loader.declaration, 1)
 
     def _send(self, arrays: Tensors) -> Tensors:
-        rows = self._rows if self._backend.hardware.static_shapes else None
-        sent = self._backend.send(*(padded(array, rows, array[0]) for array in arrays.values()))
-        return dict(zip(arrays, sent, strict=True))
+        return send_padded(self._backend, arrays, self._rows)

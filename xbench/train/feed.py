@@ -82,6 +82,13 @@ def in_float32(output: Any) -> Any:
     return tree_map_only(Tensor, in_float32, output)
 
 
+def send_padded(backend: Backend, arrays: Tensors, rows: int) -> Tensors:
+    """A backend that compiles for one shape always gets `rows` samples."""
+    fixed_rows = rows if backend.hardware.static_shapes else None
+    sent = backend.send(*(padded(array, fixed_rows, array[0]) for array in arrays.values()))
+    return dict(zip(arrays, sent, strict=True))
+
+
 def padded(tensor: Tensor, rows: int | None, filler: Tensor) -> Tensor:
     """With copies of the row `filler` up to `rows`."""
     missing = rows - len(tensor) if rows else 0

@@ -1,0 +1,1 @@
+"""Labelling new images with a trained model. Start reading at `predict.py`."""
