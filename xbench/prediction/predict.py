@@ -58,9 +58,9 @@ def predict(
         quiet: Whether to print nothing.
     """
     choice = choose_model(model, overrides, recipe=None, best=best, ema=ema)
-    files = [expand_home(path) if path else None for path in (out, features)]
+    rows_file, features_file = (expand_home(path) if path else None for path in (out, features))
     listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    return label_images(choice, listed, Wanted(top_k, *files, quiet=quiet))
+    return label_images(choice, listed, Wanted(top_k, rows_file, features_file, quiet=quiet))
 
 
 def label_images(choice: Choice, paths: Paths, wanted: Wanted, *, other_inputs: Paths = ()) -> Predictions:

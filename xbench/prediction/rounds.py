@@ -1,7 +1,7 @@
 """Putting the images through the model, a batch on each process in each round."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress
@@ -53,7 +53,9 @@ class Rounds:
         )
         self._feed, self._answers, self._backend = Feed(config, backend, None), answers, backend
 
-    def through(self, model: nn.Module, task: Task, say: Callable[[str], None]) -> Iterator[list[Labelled]]:
+    def through(
+        self, model: nn.Module, task: Task, say: Callable[[str], None]
+    ) -> Generator[list[Labelled], None, None]:
         """Every process gets each round's batches, in the order of the listing."""
         backend, loader = self._backend, self._loader
         forward = Forward(backend.place(model), task, self._feed, backend)
