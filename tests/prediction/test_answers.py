@@ -14,6 +14,7 @@ import xbench as library
 from tests.data.support import picture
 from tests.prediction.support import CLASSES, by_timm, edited_export, predict, rows_of, xbench
 from tests.support import ROOT, train
+from xbench.prediction.subject import choose_model
 
 
 def close(values):
@@ -115,6 +116,12 @@ def test_an_exports_settings_are_followed_unless_overridden(export, tmp_path):
     for source in ([model], [f"model.name=local-dir:{model}", "model.pretrained=true"]):
         (line,) = xbench("eval", *source, f"data.root={tmp_path}", "device.backend=cpu", "--json").lines
         assert line["loss"] == pytest.approx(-as_stored[CLASSES.index("dog")].log().item(), abs=1e-5)
+
+
+def test_an_exports_reduction_reaches_the_config_and_no_cache_is_kept(export, tmp_path):
+    model = edited_export(export, tmp_path / "model", xbench=entry(max_side=64))
+    data = choose_model(model, ["data.cache_decoded_gb=2"], recipe=None, best=False, ema=False).config.data
+    assert (data.max_side, data.cache_decoded_gb) == (64, 0)
 
 
 @pytest.mark.parametrize(
