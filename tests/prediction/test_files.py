@@ -61,11 +61,14 @@ def test_the_order_is_that_of_training(names):
 def test_a_table_keeps_its_names_and_order(vit, new, here):
     copies(new[1][0], "photos/b.jpg")
     copies(new[1][1], "photos/a.jpg")
-    Path("list.csv").write_text("file,other\nb.jpg,a.jpg\nlost.jpg,a.jpg\na.jpg,b.jpg\n")
+    Path("list.csv").write_text("other,file\nb.jpg,a.jpg\nlost.jpg,a.jpg\na.jpg,b.jpg\n")
     direct = predict(vit.dir, "photos/b.jpg", "photos/a.jpg").rows
-    done = predict(vit.dir, "list.csv", "data.root=photos", "data.image_column=file")
+    done = predict(vit.dir, "list.csv", "data.root=photos", "data.image_column=other")
     assert done.rows == [{**row, "image": Path(row["image"]).name} for row in direct]
     assert "Cannot read lost.jpg" in done.err
+    stored = shutil.copytree(vit.dir, here / "run") / "config.yaml"
+    stored.write_text(stored.read_text().replace("image_column: null", "image_column: other"))
+    assert images(predict("run", "list.csv", "data.root=photos")) == ["a.jpg", "a.jpg", "b.jpg"]
 
 
 def test_bad_files_are_named_and_get_neither_a_row_nor_features(vit, new, here, monkeypatch):
