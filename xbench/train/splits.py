@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -17,7 +18,7 @@ from xbench.data.failures import patiently
 from xbench.data.pixel_limit import image_between_limits
 from xbench.data.sources.dataset import DatasetSource, NumbersSource, are_class_labels, list_labels, numbered
 from xbench.data.sources.items import ItemSource
-from xbench.data.sources.splits import Split
+from xbench.data.sources.splits import Split, open_both
 from xbench.errors import UserError
 from xbench.rundir import Run
 from xbench.rundir.disk import read_patiently
@@ -112,8 +113,10 @@ def open_splits(config: Config, parts: Parts, history: History) -> Splits:
 
 def _open_both(config: Config, parts: Parts, inherit_names: bool, *, relist: bool = False) -> Splits:
     if parts.train_set is None:
-        train = open_root(config, parts.task, "train", relist=relist)
-        return Splits(train, open_root(config, parts.task, "val", train.classes, relist=relist))
+        _check_takes_images(config, parts.task)
+        opening = partial(open_both, config.data, relist=relist, task=config.train.task)
+        train, val = (_suiting_the_task(config, source) for source in patiently(opening, config.run.retry_seconds))
+        return Splits(train, val)
     train = open_dataset(config, parts.task, parts.train_set, None, inherit_names=inherit_names)
     splits = Splits(train, open_dataset(config, parts.task, parts.val_set, train.classes, inherit_names=inherit_names))
     patiently(splits.describe, config.run.retry_seconds)  # a fingerprint may read items, and is then kept
@@ -143,17 +146,24 @@ def declared_arrays(config: Config, task: Task | None) -> Callable[[int], Declar
     return lambda size: checked_declaration(task.arrays(size))
 
 
-def open_root(
-    config: Config, task: Task | None, split: Split, classes: Sequence[str] | None = None, *, relist: bool = False
-) -> Source:
+def open_root(config: Config, task: Task | None, split: Split, *, unsplit_is_val: bool = False) -> Source:
+    _check_takes_images(config, task)
+    opening = partial(open_split, config.data, split, task=config.train.task, unsplit_is_val=unsplit_is_val)
+    return _suiting_the_task(config, patiently(opening, config.run.retry_seconds))
+
+
+def _check_takes_images(config: Config, task: Task | None) -> None:
     if declared_arrays(config, task):
         raise UserError("the task declares its own arrays, which data.root does not hold; give train_set and val_set")
-    if config.train.task == "regress":
+
+
+def _suiting_the_task(config: Config, source: Source) -> Source:
+    if config.train.task == "regress" and not source.target_array.shape:
         raise UserError(
-            "train.task=regress needs numbers for each image, and data.root holds classes. "
-            "Give xbench.fit a train_set and a val_set of (image, numbers)"
+            "train.task=regress needs numbers for each image, and data.root holds classes. Give a table of them as "
+            "data.labels, or give xbench.fit a train_set and a val_set of (image, numbers)"
         )
-    return patiently(lambda: open_split(config.data, split, classes, relist=relist), config.run.retry_seconds)
+    return source
 
 
 def open_dataset(
