@@ -108,12 +108,13 @@ def test_under_nohup_a_hangup_is_ignored(folder, straight):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_closed_pipe_does_not_change_how_a_command_ends(name, folder, straight, tmp_path, capsys):
-    if name == "pack":
+    if name in ("pack", "predict"):
         write_folder(tmp_path / "data" / "train", per_class=1)
         write_folder(tmp_path / "data" / "val", per_class=1)
     arguments = {
         "train": [*QUICK_ARGUMENTS, f"run.dir={folder}"],
         "eval": [folder, "data.workers=0"],
+        "predict": [folder, tmp_path / "data", "data.workers=0"],
         "export": [folder, "-o", tmp_path / "out"],
         "pack": [tmp_path / "data", tmp_path / "out"],
         "doctor": ["--help"],  # it starts an interpreter for each backend

@@ -7,7 +7,7 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from xbench.cli.options import add_config_arguments, add_json_argument, config_from, on_this_machine
+from xbench.cli.options import add_config_arguments, add_json_argument, config_from
 from xbench.compare.parity.layouts import parse_layout, recording_on
 from xbench.compare.parity.recording import Recording
 from xbench.compare.parity.verdict import Verdict, compare
@@ -15,6 +15,7 @@ from xbench.compare.side import devices_of
 from xbench.config import override
 from xbench.config.paths import expand_home
 from xbench.errors import UserError
+from xbench.model.choice import on_this_machine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -30,7 +30,7 @@ def open_for_evaluation(config: Config, task: Task | None) -> Source:
         with suppress(MissingSplit):
             whole = replace(config, data=replace(config.data, val_fraction=None))
             source = open_root(whole, task, "val", unsplit_is_val=True)
-            source.notes += (f"these are not the run's own data, so all {len(source):,} images are scored",)
+            source.notes += ("these images are not the run's own, so none is taken to have been trained on",)
     if (
         config.data.labels not in (None, BY_FOLDERS)
         and config.data.labels == run.config.data.labels
