@@ -121,7 +121,7 @@ def test_class_map(photos, tmp_path, content):
     ("content", "message"),
     [
         (b"Zebra\n\nclass10\nclass2", "line 2 .* is empty"),
-        (b"Zebra\nclass10\nclass2\nZebra", "lines 1 and 4"),
+        (b"Zebra\nclass10\nclass2\nZebra", r"'Zebra', which could be any of 'Zebra \(label 0\)', 'Zebra \(label 3\)'"),
         (b"Zebra\nclass10", "unknown class.*'class2'"),
         ("Zebra\nclass10\nclass\xa02".encode(), r"nearest to 'class2' is 'class\\xa02'"),
         ("Zebra".encode("utf-16"), "not UTF-8"),

@@ -12,6 +12,7 @@ from typing import Any
 
 from xbench.config.schema import RunConfig
 from xbench.data.failures import patiently
+from xbench.data.sources.class_names import kept_apart
 from xbench.data.sources.folder import is_litter
 from xbench.data.sources.index import natural_key
 from xbench.data.sources.tar import MAX_LABEL
@@ -82,7 +83,9 @@ class ParquetSplit:
                     f"Row {row} of the split in {self._files[0]} has {value!r} in {self._label!r}, where a class name "
                     f"or a label from 0 to {highest} is needed. Leave out an unlabelled split with --split."
                 )
-        return names or [str(label) for label in range(max(values) + 1)], bool(names), values
+        if names:
+            return list(kept_apart(names)), True, values
+        return [str(label) for label in range(max(values) + 1)], False, values
 
 
 class _ColumnReader:
