@@ -10,6 +10,7 @@ from torch import nn
 from xbench.config import resolve
 from xbench.config.preprocessing import published_config
 from xbench.config.schema import Config, DataConfig, ModelConfig
+from xbench.data.sources.class_names import kept_apart, possible_labels, relabelling
 from xbench.errors import UserError
 from xbench.model.build import build_keyed, create_timm_model
 from xbench.model.weights import Weights, fitted, head_names, load_weights, read_weights
@@ -35,18 +36,27 @@ class Trained:
         data = self.config.data
         return digest({}, repr((self.file_hash or digest(unresampled), self.classes, data.mean, data.std)))
 
+    @property
+    def presumes_classes(self) -> bool:
+        """Whether `classes` only go with the architecture, so that these weights may have been trained on others."""
+        is_published = self.file_hash is None and self.outputs > 0
+        return self.step is None and not is_published
+
     def classes_for(self, folders: Sequence[str]) -> list[str]:
-        """The names of the outputs, given the class folders in the data."""
-        if self.classes and set(folders) <= set(self.classes):
-            return self.classes
-        renamed = self.classes and not set(folders) & set(self.classes)
-        guessed = self.classes is None or (renamed and self.classes == _imagenet_classes(self.outputs))
-        if guessed and len(folders) == self.outputs:
+        """The names of the outputs, given the class folders in the data, and spelled as those are."""
+        known = list(kept_apart(self.classes or ()))
+        possible = possible_labels(folders, known)
+        if known and all(possible):
+            spelling = dict(zip(relabelling("The data", folders, known, named=True).tolist(), folders, strict=True))
+            return [spelling.get(label, name) for label, name in enumerate(known)]
+        may_be_renamed = self.presumes_classes or self.classes in (None, _imagenet_classes(self.outputs))
+        if may_be_renamed and not any(possible) and len(folders) == (self.outputs or len(known)):
             return list(folders)
-        unknown = [name for name in folders if name not in (self.classes or ())]
+        unknown = next(name for name, labels in zip(folders, possible, strict=True) if not labels)
+        model = self.config.model.name if self.outputs else "the model"
         raise UserError(
-            f"{self.config.model.name} has {self.outputs} outputs, and none is known to be the class {unknown[0]!r}"
-            f"{f' (its first is {self.classes[0]!r})' if self.classes else ''}. "
+            f"{model} has {self.outputs or len(known)} outputs, and none is known to be the class {unknown!r}"
+            f"{f' (its first is {known[0]!r})' if known else ''}. "
             "List the classes in the model's order in a file, and give it as data.class_map"
         )
 
@@ -87,7 +97,7 @@ def load_into(module: nn.Module, config: Config) -> Trained:
     """A script's own module in evaluation mode, with the weights of `model.checkpoint` if that is set."""
     module.eval().requires_grad_(False)
     if not config.model.checkpoint:
-        return Trained(module, config, 0, None, None, None)
+        return Trained(module, config, 0, _label_names(module), None, None)
     weights = read_checkpoint_of(config)
     load_weights(module, weights, whole=True)
     return Trained(module, config, 0, weights.classes, weights.step, weights.epoch)
@@ -103,6 +113,14 @@ def load_teacher(config: Config) -> Trained:
         return load_trained(resolve(replace(config, model=model, data=DataConfig(image_size=config.data.image_size))))
     except UserError as error:
         raise UserError(f"distill.teacher (read model.* as distill.teacher*): {error}") from error
+
+
+def _label_names(module: nn.Module) -> list[str] | None:
+    """Those of a model that timm loaded from an export, unless it has been given a head of another size."""
+    record = getattr(module, "pretrained_cfg", None)
+    names = record.get("label_names") if isinstance(record, dict) else None
+    fits = isinstance(names, list) and len(names) == getattr(module, "num_classes", None)
+    return names if fits else None
 
 
 def _imagenet_classes(outputs: int) -> list[str] | None:

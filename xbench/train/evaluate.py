@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from xbench.config import load_config
+from xbench.config.paths import expand_home
 from xbench.config.schema import Config, ResolvedConfig
+from xbench.config.stored import run_holding
 from xbench.data import Source
-from xbench.data.sources.dataset import numbered
-from xbench.data.sources.items import ItemSource
 from xbench.errors import UserError
 from xbench.files import write_atomically
 from xbench.metrics import Metric
@@ -22,6 +23,7 @@ from xbench.model.trained import Trained, load_into, load_trained
 from xbench.tasks import BUILT_IN_TASKS, BuiltInTask, Task
 from xbench.tasks.placing import HOST, task_on
 from xbench.train.feed import Feed
+from xbench.train.pairing import pair_with_outputs
 from xbench.train.parts import OwnModel, Parts
 from xbench.train.prepare import with_loss
 from xbench.train.scores import Scores
@@ -78,6 +80,10 @@ def evaluate(
         backend, hardware = trainer.backend, trainer.backend.hardware
         _warn(hardware.warnings, backend.world.is_main)
         trained, source = _model_and_data(trainer)
+        _note(source.notes, backend.world.is_main)
+        pairing = pair_with_outputs(source, trained, trainer.parts)
+        _note(pairing.notes, backend.world.is_main)
+        _warn([*pairing.warnings, *_reduction_warnings(trainer.config, trained)], backend.world.is_main)
         if "model" in config.run.own_parts and not config.model.checkpoint and model is not None:
             _warn(["model.checkpoint is unset, so the module is scored with the weights it has"], backend.world.is_main)
         task, feed = _task_and_feed(trainer, trained, source)
@@ -85,6 +91,7 @@ def evaluate(
         evaluator = trainer.evaluator_of(source, task, feed, rows=rows, replay=backend.tracer is not None)
         (scores,) = evaluator([backend.place(trained.module)])
     _warn(list(evaluator.unreadable.values()), backend.world.is_main)
+    _warn(pairing.doubts_about(scores), backend.world.is_main)
     if backend.world.is_main and isinstance(task, BuiltInTask):
         if per_class:
             _write_csv(Path(per_class), task.class_table(scores.scored.scores, source.classes))
@@ -98,6 +105,11 @@ def evaluate(
 
 
 assess = evaluate  # its released name
+
+
+def _note(messages: Sequence[str], is_main: bool) -> None:
+    for message in messages if is_main else ():
+        print(f"note: {message}", file=sys.stderr)
 
 
 def _warn(messages: Sequence[str], is_main: bool) -> None:
@@ -118,14 +130,23 @@ def _model_and_data(trainer: Trainer) -> tuple[Trained, Source]:
         trained = load_into(trainer.own_model.module, config)
     else:
         raise UserError("the model function gives new weights; set model.checkpoint, or pass the trained module")
-    if isinstance(source, ItemSource) or (parts.val_set is None and config.data.class_map):
-        return trained, source
-    has_names = trained.classes is not None and trained.classes != numbered(len(trained.classes))
-    if (parts.val_set is None and parts.model is None) or (has_names and source.named):
-        source.use_classes(trained.classes_for(source.classes))
-    elif trained.classes and not source.named:
-        source.use_classes(trained.classes)
     return trained, source
+
+
+def _reduction_warnings(config: Config, trained: Trained) -> list[str]:
+    """Large images that are reduced otherwise than in training give other scores."""
+    if trained.step is None or not config.model.checkpoint:
+        return []
+    home = run_holding(expand_home(config.model.checkpoint))
+    if home is None:
+        return []
+    before, now = load_config(home).data.max_side, config.data.max_side
+    if before == now:
+        return []
+    return [
+        f"{home} was trained with data.max_side={before or 'null'}, but here it is {now or 'null'}, so large images "
+        f"are prepared differently. To score them as the run did, set data.max_side={before or 'null'}"
+    ]
 
 
 def _task_and_feed(trainer: Trainer, trained: Trained, source: Source) -> tuple[Task, Feed]:
