@@ -29,6 +29,7 @@ from xbench.rundir.identity import (
 )
 from xbench.rundir.lock import LOCK, TOKEN, locked
 from xbench.rundir.manifest import DataRecord, Manifest, PartRecord
+from xbench.rundir.mistakes import MISTAKES
 from xbench.rundir.ownership import check_checkpoints
 from xbench.rundir.tensors import select_prefix
 from xbench.rundir.weights import restore_weights
@@ -132,7 +133,7 @@ def changed_parts(claimed: Claim, parts: Mapping[str, PartRecord]) -> str:
 
 def _inspect(folder: Path, config: Config, data: DataRecord) -> Claim:
     if not is_run(folder):
-        if taken := [name for name in _OURS if (folder / name).exists()]:
+        if taken := [name for name in (*_OURS, MISTAKES) if (folder / name).exists()]:
             raise UserError(
                 f"run.dir={folder} is not a run, since it has no {run.MANIFEST}, and its {taken[0]} would be "
                 f"overwritten. Choose another; or if it was a run, restore its {run.MANIFEST}"

@@ -124,6 +124,13 @@ class RunWriter:
         self._write(self._write_manifest)
         self._write(partial(prune, folder, self._settings.keep_checkpoints, best_step))
 
+    def write_extra(self, name: str, content: bytes) -> None:
+        """A file that the run can do without, so a failed write is not waited out."""
+        self._while_ours(partial(write_atomically, self.dir / name, content))
+
+    def remove_extra(self, name: str) -> None:
+        self._while_ours((self.dir / name).unlink)
+
     def close(self, status: Status) -> None:
         self.manifest["status"] = status
         if status != "failed":
@@ -202,7 +209,10 @@ def _reopen_log(path: Path, checkpoint: Checkpoint | None) -> tuple[Log, bool]:
 
 def _portable(config: Config) -> Config:
     """So that `--config` on the stored file repeats the run, in a new directory, and finds the data from anywhere."""
-    data = replace(config.data, root=_absolute(config.data.root), class_map=_absolute(config.data.class_map))
+    given = config.data
+    data = replace(
+        given, root=_absolute(given.root), labels=_absolute(given.labels), class_map=_absolute(given.class_map)
+    )
     return replace(config, data=data, run=replace(config.run, dir=None, accept_changed_parts=False))
 
 

@@ -13,6 +13,7 @@ from xbench.train.interrupt import StopRequest
 from xbench.train.journal import Journal
 from xbench.train.layout_trial import UNFORESEEN_DRAWS
 from xbench.train.leaderboard import Leaderboard
+from xbench.train.mistake_keeper import MistakeKeeper
 from xbench.train.observers.audience import Audience
 from xbench.train.supply import Interrupted, Supply, Waiting
 from xbench.train.trainer import Trainer
@@ -26,6 +27,7 @@ class Loop:
         self._journal = Journal(trainer.plan, trainer.backend, trainer.splits, writer, audience, say)
         self.leaderboard = Leaderboard(trainer.prepared.best_by)
         self.checkpointer = Checkpointer(trainer.step, self._journal, self.leaderboard, writer, audience)
+        self._mistakes = MistakeKeeper(trainer, writer, say)
         self._done = self._saved = 0  # steps
         self._owes_evaluation = self._reported_draws = False
 
@@ -41,6 +43,7 @@ class Loop:
         evaluator = self._trainer.evaluator
         usual, evaluator.waiting = evaluator.waiting, waiting
         try:
+            self._mistakes.discard_stale()
             if self._owes_evaluation:  # the last leg saved without it
                 self._evaluate()
                 self._save()
@@ -50,7 +53,10 @@ class Loop:
             with self._journal.waiting_for_data():
                 supply = Supply(batches.pipeline(), len(steps), self._world, batches.retry_seconds, waiting)
             with self._trainer.step.generators.restored_once():
-                return self._train(supply, steps, request)
+                ended_by = self._train(supply, steps, request)
+            if ended_by != "signal":
+                self._keep_mistakes()
+            return ended_by
         except Interrupted:
             self._save_progress()
             return "signal"
@@ -118,6 +124,12 @@ class Loop:
             )
         return stops
 
+    def _keep_mistakes(self) -> None:
+        """At the end of a leg, so that reading the pictures never holds up a step."""
+        if self.leaderboard.last and self.leaderboard.last["step"] == self._done:
+            self._save_before_stopping()
+            self._mistakes.keep(self._done)
+
     def _report_unforeseen_draws(self) -> None:
         if self._reported_draws or not any(self._world.maximum(self._trainer.step.draws_unforeseen)):
             return
@@ -164,7 +176,8 @@ class Loop:
         """Returns whether this is the best evaluation so far."""
         done, step, evaluator = self._done, self._trainer.step, self._trainer.evaluator
         try:
-            raw, *averaged = (s.summary() for s in evaluator([step.model, *([step.ema.module] if step.ema else [])]))
+            by_model = evaluator([step.model, *([step.ema.module] if step.ema else [])])
+            raw, *averaged = (scores.summary() for scores in by_model)
             self.leaderboard.check(raw)
         except Interrupted:
             raise
@@ -174,6 +187,7 @@ class Loop:
             raise
         line = {"step": done, "epoch": done // self._trainer.schedule.steps_per_epoch, **raw}
         line |= {EMA_PREFIX + name: value for scores in averaged for name, value in scores.items() if name != "count"}
+        self._mistakes.remember(done, by_model[0])
         self._journal.report_unreadable(done, "val", evaluator.unreadable)
         self._journal.write(run.EVALS, [line])
         self._audience.tell("on_evaluation", line)

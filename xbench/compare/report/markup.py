@@ -11,6 +11,8 @@ class Markup(str):
 def tag(name: str, *children: object, **attributes: str) -> Markup:
     """`class_` stands for `class`."""
     opening = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
+    if name == "img":  # it has no end tag
+        return Markup(f"<{name}{opening}>")
     return Markup(f"<{name}{opening}>{join(children)}</{name}>")
 
 

@@ -1,4 +1,4 @@
-"""The report's sections: results, curves, differences and the record of each run."""
+"""The report's sections: results, curves, mistakes, differences and the record of each run."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 from xbench.compare.diff import Diff, diff
 from xbench.compare.groups import Group, are_paired, precision_of, score_runs
 from xbench.compare.logs import read_evaluation
+from xbench.compare.report.confusion import mistakes_section
 from xbench.compare.report.markup import Markup, facts, join, table, tag
 from xbench.compare.report.plots import line_style, plot_curves, plot_drift
 from xbench.compare.report.series import Outline, Series, closest_pair, curve, sort_into_series
@@ -21,7 +22,8 @@ from xbench.rundir.run import EVALS, STEPS, TIMING, Run
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+    '<meta http-equiv="Content-Security-Policy" '
+    """content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">"""
 )
 
 _CURVES = (
@@ -43,6 +45,7 @@ def render(runs: Sequence[Run], title: str = "xbench report") -> str:
         *_damage(series),
         _results(series),
         _curves(series),
+        mistakes_section(series, _label),
         *(_difference(series, index) for index in range(1, len(series))),
         tag("h2", "Runs"),
         *(
