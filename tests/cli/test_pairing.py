@@ -53,7 +53,8 @@ def evaluate(tmp_path, capsys):
         status = main(["eval", *map(str, arguments), "data.root=data", *HERE, *settings, "--json"])
         printed = capsys.readouterr()
         assert status in (0, 2)
-        return None if status else json.loads(printed.out)["top1"], printed.err
+        said = "".join(re.findall(r"^(?:note|warning|xbench: error): .*\n", printed.err, re.MULTILINE))
+        return None if status else json.loads(printed.out)["top1"], said
 
     return run
 

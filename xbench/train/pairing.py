@@ -117,8 +117,8 @@ def _two_orders(classes: list[str]) -> str:
     )
     return (
         f"output {label} is taken as {ours!r}, as timm and xbench sort classes, but torchvision and DeiT would make "
-        f"it {theirs!r}. If one of those trained the weights, run `ls -d -- */ | tr -d / | LC_ALL=C sort > "
-        "../classes.txt` among the class folders, and give that file as data.class_map"
+        f"it {theirs!r}. If one of those trained the weights, give their order as data.class_map. Among the class "
+        "folders, `ls -d -- */ | tr -d / | LC_ALL=C sort > ../classes.txt` writes it"
     )
 
 
