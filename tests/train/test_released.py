@@ -4,9 +4,10 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, tiny
 from tests.train import released_finetune, released_script
 from xbench import Run, UserError, fit, load_config
 from xbench.cli import main
@@ -65,3 +66,27 @@ def test_evaluating_a_run_does_not_need_its_tracker(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert main(["eval", str(FIXTURES / "run-v1"), "run.wandb_project=elsewhere", "data.workers=0"]) == 0
     assert capsys.readouterr().out.startswith("top-1 ")
+
+
+class TwoCranes:
+    classes = ("crane", "tench", "crane")
+    targets = (0, 1, 2, 0)
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        return np.full((28, 28), 60 * index, np.uint8), self.targets[index]
+
+
+def test_a_run_that_began_with_two_classes_merged_resumes_so(tmp_path, monkeypatch, capsys):
+    def run(folder, *settings):
+        config = tiny("train.global_batch=4", "train.epochs=2", f"run.dir={tmp_path / folder}", *settings)
+        return Run.open(fit(config, train_set=TwoCranes(), val_set=TwoCranes()).dir).steps
+
+    with monkeypatch.context() as as_released:
+        as_released.setattr("xbench.data.sources.base.relabelling", lambda *_: np.array([2, 1, 2]))
+        straight = run("straight")
+        run("stopped", "train.stop_at_step=1")
+    assert run("stopped") == straight != run("new")
+    assert capsys.readouterr().out.count("began with classes of one name merged") == 1

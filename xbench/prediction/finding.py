@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xbench.config.paths import expand_home
 from xbench.data.decode import EXTENSIONS
 from xbench.data.failures import cause_of
-from xbench.data.sources.folder import is_litter
+from xbench.data.sources.listing import is_litter
 from xbench.data.tables import is_table, listed_images
 from xbench.words import counted, first_few
 

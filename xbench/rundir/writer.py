@@ -124,6 +124,13 @@ class RunWriter:
         self._write(self._write_manifest)
         self._write(partial(prune, folder, self._settings.keep_checkpoints, best_step))
 
+    def write_extra(self, name: str, content: bytes) -> None:
+        """A file that the run can do without, so a failed write is not waited out."""
+        self._while_ours(partial(write_atomically, self.dir / name, content))
+
+    def remove_extra(self, name: str) -> None:
+        self._while_ours((self.dir / name).unlink)
+
     def close(self, status: Status) -> None:
         self.manifest["status"] = status
         if status != "failed":

@@ -1,9 +1,7 @@
 """Evaluating a trained model outside a run, with per-class and per-image tables."""
 
-import csv
-import io
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +9,20 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from xbench.config import load_config
+from xbench.config.paths import expand_home
 from xbench.config.schema import Config, ResolvedConfig
+from xbench.config.stored import run_holding
 from xbench.data import Source
-from xbench.data.sources.dataset import numbered
-from xbench.data.sources.items import ItemSource
 from xbench.errors import UserError
-from xbench.files import write_atomically
 from xbench.metrics import Metric
 from xbench.model.trained import Trained, load_into, load_trained
+from xbench.spreadsheet import write_csv
 from xbench.tasks import BUILT_IN_TASKS, BuiltInTask, Task
 from xbench.tasks.placing import HOST, task_on
 from xbench.train.evaluation_data import open_for_evaluation
 from xbench.train.feed import Feed
+from xbench.train.pairing import pair_with_outputs
 from xbench.train.parts import OwnModel, Parts
 from xbench.train.prepare import with_loss
 from xbench.train.scores import Scores
@@ -79,6 +79,10 @@ def evaluate(
         backend, hardware = trainer.backend, trainer.backend.hardware
         _warn(hardware.warnings, backend.world.is_main)
         trained, source = _model_and_data(trainer)
+        _note(source.notes, backend.world.is_main)
+        pairing = pair_with_outputs(source, trained, trainer.parts)
+        _note(pairing.notes, backend.world.is_main)
+        _warn([*pairing.warnings, *_reduction_warnings(trainer.config, trained)], backend.world.is_main)
         if "model" in config.run.own_parts and not config.model.checkpoint and model is not None:
             _warn(["model.checkpoint is unset, so the module is scored with the weights it has"], backend.world.is_main)
         task, feed = _task_and_feed(trainer, trained, source)
@@ -86,19 +90,25 @@ def evaluate(
         evaluator = trainer.evaluator_of(source, task, feed, rows=rows, replay=backend.tracer is not None)
         (scores,) = evaluator([backend.place(trained.module)])
     _warn(list(evaluator.unreadable.values()), backend.world.is_main)
+    _warn(pairing.doubts_about(scores), backend.world.is_main)
     if backend.world.is_main and isinstance(task, BuiltInTask):
         if per_class:
-            _write_csv(Path(per_class), task.class_table(scores.scored.scores, source.classes))
+            write_csv(Path(per_class), task.class_table(scores.scored.scores, source.classes))
         if predictions:
             names = ["image", *map(source.name, np.flatnonzero(scores.readable).tolist())]
             table = task.image_table(scores.scored.scores, source.classes)
-            _write_csv(Path(predictions), ((name, *row) for name, row in zip(names, table, strict=True)))
+            write_csv(Path(predictions), ((name, *row) for name, row in zip(names, table, strict=True)))
     where = f"{hardware.devices} x {hardware.name}, {hardware.precision} {hardware.precision_note}".strip()
     line = {"step": trained.step, "epoch": trained.epoch, **scores.summary()}
     return Evaluation(line, scores, where, backend.world.is_main, with_loss(task.metrics))
 
 
 assess = evaluate  # its released name
+
+
+def _note(messages: Sequence[str], is_main: bool) -> None:
+    for message in messages if is_main else ():
+        print(f"note: {message}", file=sys.stderr)
 
 
 def _warn(messages: Sequence[str], is_main: bool) -> None:
@@ -119,14 +129,23 @@ def _model_and_data(trainer: Trainer) -> tuple[Trained, Source]:
         trained = load_into(trainer.own_model.module, config)
     else:
         raise UserError("the model function gives new weights; set model.checkpoint, or pass the trained module")
-    if isinstance(source, ItemSource) or (parts.val_set is None and config.data.class_map):
-        return trained, source
-    has_names = trained.classes is not None and trained.classes != numbered(len(trained.classes))
-    if (parts.val_set is None and parts.model is None) or (has_names and source.named):
-        source.use_classes(trained.classes_for(source.classes))
-    elif trained.classes and not source.named:
-        source.use_classes(trained.classes)
     return trained, source
+
+
+def _reduction_warnings(config: Config, trained: Trained) -> list[str]:
+    """Large images that are reduced otherwise than in training give other scores."""
+    if trained.step is None or not config.model.checkpoint:
+        return []
+    home = run_holding(expand_home(config.model.checkpoint))
+    if home is None:
+        return []
+    before, now = load_config(home).data.max_side, config.data.max_side
+    if before == now:
+        return []
+    return [
+        f"{home} was trained with data.max_side={before or 'null'}, but here it is {now or 'null'}, so large images "
+        f"are prepared differently. To score them as the run did, set data.max_side={before or 'null'}"
+    ]
 
 
 def _task_and_feed(trainer: Trainer, trained: Trained, source: Source) -> tuple[Task, Feed]:
@@ -141,17 +160,3 @@ def _task_and_feed(trainer: Trainer, trained: Trained, source: Source) -> tuple[
 
 def _count_outputs(config: ResolvedConfig, module: nn.Module) -> int:
     return logit_heads(try_blank_evaluation(config, module), distilling=False)[0].shape[1]
-
-
-def _write_csv(path: Path, rows: Iterable[tuple]) -> None:
-    text = io.StringIO()
-    csv.writer(text).writerows(map(_inert, row) for row in rows)
-    try:
-        write_atomically(path, text.getvalue().encode(errors="surrogateescape"))
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run a file or class name that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from xbench.data.sources.class_names import relabelling
 from xbench.device import Backend
 from xbench.device.tracing import Tensors
 from xbench.errors import UserError
@@ -31,8 +32,7 @@ class Teacher:
 
     def __init__(self, trained: Trained, classes: Sequence[str], outputs: int | None, backend: Backend) -> None:
         self.module, self.normalise = backend.place(trained.module), Normalise(trained.config.data, backend)
-        index = {name: label for label, name in enumerate(trained.classes_for(classes))}
-        columns = [index[name] for name in classes]
+        columns = relabelling("The training data", classes, trained.classes_for(classes), named=True).tolist()
         if len(columns) != outputs:
             raise UserError(f"distillation needs a head of the data's {len(classes)} classes; unset model.num_classes")
         self.columns = torch.tensor(columns).to(backend.device)

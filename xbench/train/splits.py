@@ -102,6 +102,10 @@ def open_splits(config: Config, parts: Parts, history: History) -> Splits:
     listed_before = first_listings(lines)
     if parts.train_set is None and replace(splits, listed_before=listed_before).describe() != run.manifest["data"]:
         splits = _open_both(config, parts, inherit_names, relist=True)  # the cached list may be of a half-made copy
+    if len(set(run.classes)) < len(run.classes) and not splits.train.target_array.shape:
+        merged = Splits(splits.train.with_namesakes_merged(), splits.val.with_namesakes_merged())
+        if replace(merged, listed_before=listed_before).describe() == run.manifest["data"]:
+            splits = merged
     as_before = replace(splits, listed_before=listed_before)
     if as_before.describe() != run.manifest["data"]:
         return splits  # and the run will refuse them

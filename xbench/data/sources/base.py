@@ -4,9 +4,10 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from functools import cached_property
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -55,6 +56,23 @@ class Source(ABC):
         """From now on, labels count through `classes`."""
         self.classes = tuple(classes)
         self._relabel = relabelling(self._where, self._stored_classes, self.classes, self.named)
+        vars(self).pop("fingerprint", None)
+
+    def adopt_class_names(self) -> list[str]:
+        """From now on the split's own classes, even bare numbers, go by their names in `classes`. Returns those."""
+        own = [self.classes[label] for label in self._relabel]
+        self._stored_classes, self.named = own, True
+        return own
+
+    def with_namesakes_merged(self) -> Self:
+        """As the first release labelled it: classes of one name all have the last of their labels."""
+        merged, last = copy(self), {name: label for label, name in enumerate(self.classes)}
+        merged.use_classes(self.classes)
+        merged._relabel = np.array([last[self.classes[label]] for label in self._relabel], np.int64)
+        merged.notes += (
+            "warning: this run began with classes of one name merged, and goes on so; a new run would not",
+        )
+        return merged
 
     @property
     @abstractmethod

@@ -11,7 +11,6 @@ from xbench.data.decode import check_file_size, decode
 from xbench.data.failures import Unreadable
 from xbench.data.sources.base import Place
 from xbench.data.sources.index import Index, IndexedSource
-from xbench.data.sources.listing import is_litter as is_litter
 
 
 class FolderSource(IndexedSource):

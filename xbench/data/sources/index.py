@@ -225,7 +225,6 @@ class IndexedSource(Source):
 
     def use_classes(self, classes: Sequence[str]) -> None:
         super().use_classes(classes)
-        vars(self).pop("fingerprint", None)
         if self.index.rows is None:
             return
         if self.index.task == "regress" and (lacking := [name for name in classes if name not in self.index.classes]):

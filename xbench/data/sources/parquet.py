@@ -12,8 +12,9 @@ from typing import Any
 
 from xbench.config.schema import RunConfig
 from xbench.data.failures import patiently
-from xbench.data.sources.folder import is_litter
+from xbench.data.sources.class_names import kept_apart
 from xbench.data.sources.index import natural_key
+from xbench.data.sources.listing import is_litter
 from xbench.data.sources.tar import MAX_LABEL
 from xbench.errors import ReadFailed, UserError
 
@@ -37,7 +38,7 @@ class ParquetSplit:
     def __init__(self, files: Sequence[Path], image_column: str | None, label_column: str | None) -> None:
         _check_complete(files)
         self._files = files
-        with _opened(files[0]) as file:
+        with opened_parquet(files[0]) as file:
             schema = file.schema_arrow
             features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
         names_of = {name: f["names"] for name, f in features.items() if isinstance(f, dict) and "names" in f}
@@ -66,7 +67,7 @@ class ParquetSplit:
                 yield from ((path, image) for image in images)
 
     def _labels_in(self, path: Path) -> list[Any]:
-        with _opened(path) as file:
+        with opened_parquet(path) as file:
             return file.read([self._label]).column(self._label).to_pylist()
 
     def _number(self, values: list[Any], names: list[str] | None) -> tuple[Sequence[str], bool, list[int]]:
@@ -82,7 +83,9 @@ class ParquetSplit:
                     f"Row {row} of the split in {self._files[0]} has {value!r} in {self._label!r}, where a class name "
                     f"or a label from 0 to {highest} is needed. Leave out an unlabelled split with --split."
                 )
-        return names or [str(label) for label in range(max(values) + 1)], bool(names), values
+        if names:
+            return list(kept_apart(names)), True, values
+        return [str(label) for label in range(max(values) + 1)], False, values
 
 
 class _ColumnReader:
@@ -103,7 +106,7 @@ class _ColumnReader:
         return rows
 
     def _remaining(self) -> Iterator[list[Any]]:
-        with _opened(self._path) as file:
+        with opened_parquet(self._path) as file:
             batches = filter(len, file.iter_batches(_ROWS_AT_ONCE, columns=[self._column]))
             for batch in islice(batches, self._batches_read, None):
                 yield batch.column(self._column).to_pylist()
@@ -125,7 +128,7 @@ def _choose(path: Path, columns: list[str], given: str | None, likely: list[str]
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened_parquet(path: Path) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError as error:

@@ -19,8 +19,8 @@ from xbench.data.progress import track
 from xbench.data.sources.base import Place
 from xbench.data.sources.cache import find_index, keep_index
 from xbench.data.sources.compressed import decompressed_name, refuse_if_compressed
-from xbench.data.sources.folder import is_litter
 from xbench.data.sources.index import Entry, Index, IndexedSource, checksum_of, in_canonical_order, natural_key
+from xbench.data.sources.listing import is_litter
 from xbench.data.sources.shard_patterns import ShardPattern, names_shards
 from xbench.data.sources.storage import Storage
 from xbench.data.sources.tar import Sample, list_samples

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from xbench.data.decode import EXTENSIONS
-from xbench.data.sources.folder import is_litter
+from xbench.data.sources.listing import is_litter
 from xbench.errors import UserError
 
 MAX_LABEL = 999_999

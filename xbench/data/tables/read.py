@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from xbench.data.failures import describe
-from xbench.data.sources.parquet import _opened
+from xbench.data.sources.parquet import opened_parquet
 from xbench.data.tables.delimited import parse_delimited
 from xbench.data.tables.table import Cell, Row, Table, tidy
 from xbench.errors import ReadFailed, UserError
@@ -61,7 +61,7 @@ def _json_lines(path: Path, text: str) -> Table:
 
 
 def _parquet(path: Path) -> Table:
-    with _opened(path) as file:
+    with opened_parquet(path) as file:
         names = [field.name for field in file.schema_arrow if "binary" not in str(field.type)]
         holds_images = len(names) < len(file.schema_arrow)
         names = [name for name in names if not name.startswith("__index_level_")]  # pandas' row numbers
