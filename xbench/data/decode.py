@@ -10,10 +10,14 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from xbench.config.schema import DataConfig
+from xbench.data import jpeg
+from xbench.data.bit_depth import to_eight_bits
 from xbench.data.failures import Unreadable
+from xbench.data.pixel_layout import Pixels, pixels_of
+from xbench.data.reduction import reduced_size, resize
 
-#: uint8 [height, width, 4]: red, green, blue and a spare byte, so that a pixel is one machine word.
-Pixels = NDArray[np.uint8]
+#: Raise it with any change to the pixels that a file gives, or to which files are unreadable. Caches depend on it.
+DECODER_VERSION = 1
 
 # HEIC is listed so that a phone's photos are reported as unreadable instead of being left out in silence.
 EXTENSIONS = (
@@ -23,6 +27,7 @@ EXTENSIONS = (
 MAX_FILE_BYTES = 2**30
 # Not all of Pillow's formats: it hands some, such as EPS, to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_TIFF_STARTS = (b"II*\0", b"MM\0*")
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -40,23 +45,31 @@ def check_file_size(size: SupportsInt) -> None:
 
 
 def decode(stored: bytes | Image.Image | NDArray[np.uint8], data: DataConfig) -> Image.Image:
-    """An upright RGB image, or `Unreadable`."""
+    """An upright RGB image, reduced to `data.max_side`; or `Unreadable`."""
+    content = stored if isinstance(stored, bytes) else None
     try:
         with warnings.catch_warnings(action="ignore"):  # about damaged metadata, and sizes that are checked here
             image = _open(stored)
             if not 0 < image.width * image.height <= data.max_pixels:
                 raise Unreadable(f"it has {image.width} x {image.height} pixels; data.max_pixels is {data.max_pixels}")
+            size = reduced_size(*image.size, data.max_side)
+            # Never a script's own PIL image: its pixels would depend on whether the script had loaded it already.
+            if size != image.size and content is not None and jpeg.can_be_scaled(content):
+                image.draft(None, (min(size), min(size)))
             image.load()
+            if image.format == "TIFF":  # Pillow turns these itself, and some versions only while loading
+                size = reduced_size(*image.size, data.max_side)
             turn = _turn_to_upright(image) if data.apply_exif else None
-            image = _to_rgb(image)
+            image = _to_rgb(to_eight_bits(image, content))
     except UnidentifiedImageError as error:
-        raise Unreadable("it is not a JPEG, PNG or other supported image" if stored else "it is empty") from error
+        raise Unreadable(_why_unidentified(content or b"")) from error
     except (Unreadable, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers fail in many types on damaged files
         if _is_from_the_disk(error):
             raise
         raise Unreadable(str(error) or type(error).__name__) from error
+    image = resize(image, *size)
     return image if turn is None else image.transpose(turn)
 
 
@@ -68,6 +81,12 @@ def size_of(stored: bytes | Image.Image | NDArray[np.uint8]) -> tuple[int, int]:
         raise
     except Exception as error:
         raise Unreadable(str(error)) from error
+
+
+def _why_unidentified(content: bytes) -> str:
+    if content.startswith(_TIFF_STARTS):
+        return "it is a damaged TIFF, or one that Pillow cannot read, as with 10 or 14 bits; save it with 8 or 16 bits"
+    return "it is not a JPEG, PNG or other supported image" if content else "it is empty"
 
 
 def _is_from_the_disk(error: Exception) -> bool:
@@ -92,10 +111,6 @@ def _open(stored: bytes | Image.Image | NDArray[np.uint8]) -> Image.Image:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        raise Unreadable("its pixels are floating-point, with no known range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion clips
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -103,7 +118,10 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def decode_pixels(stored: bytes | Image.Image | NDArray[np.uint8], data: DataConfig) -> Pixels:
     """`decode`, in the layout that augmentation works on."""
-    if isinstance(stored, np.ndarray) and stored.ndim == 2 and 0 < stored.size <= data.max_pixels:
+    if isinstance(stored, np.ndarray) and stored.ndim == 2 and _is_taken_as_it_is(*stored.shape, data=data):
         return stored.repeat(4).reshape(*stored.shape, 4)  # for tiny grey images, Pillow's overhead would dominate
-    image = decode(stored, data)
-    return np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8).reshape(image.height, image.width, 4)
+    return pixels_of(decode(stored, data))
+
+
+def _is_taken_as_it_is(height: int, width: int, data: DataConfig) -> bool:
+    return 0 < height * width <= data.max_pixels and reduced_size(width, height, data.max_side) == (width, height)

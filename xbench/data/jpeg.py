@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from xbench.config.schema import DataConfig
-from xbench.data.decode import Pixels
+from xbench.data.pixel_layout import Pixels
+from xbench.data.reduction import reduced_size
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _RESTARTS, _APP1 = 0xC0, 0xC1, 0xC2, 0xDA, 0xDD, 0xE1
 _SKIPPED = {0xC4, 0xDB, _RESTARTS, 0xFE, *range(0xE0, 0xF0)}  # tables, comments and metadata
@@ -30,22 +31,37 @@ class Header(NamedTuple):
 
 
 def read_header(content: bytes, data: DataConfig) -> Header | None:
-    """None unless this is a plain JPEG within the limits."""
+    """None unless this is a plain JPEG within the limits, which needs no reducing."""
     segments = _segments(content)
-    frames = [at for marker, at, _ in segments if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE)]
-    others = {marker for marker, at, _ in segments[:-1] if at not in frames}
-    if len(frames) != 1 or not others <= _SKIPPED:
+    if (frame := _only_frame(segments)) is None:
         return None
-    bits, height, width, channels = _FRAME.unpack_from(content, frames[0] + 4)
+    bits, height, width, channels = _FRAME.unpack_from(content, frame + 4)
     if bits != 8 or channels not in (1, 3) or not 0 < height * width <= data.max_pixels:
+        return None
+    if reduced_size(width, height, data.max_side) != (width, height):
         return None
     if data.apply_exif and any(_may_turn(content[at:end]) for marker, at, end in segments if marker == _APP1):
         return None
     # One unbroken scan with an end marker is read, or not, whatever the number of rows asked for. In other
     # files, damage could show only below the crop, and then the batch would depend on how it is sliced.
-    one_scan = content[frames[0] + 1] != _PROGRESSIVE and content[segments[-1][1] + 4] == channels
-    can_stop = one_scan and _RESTARTS not in others and content.endswith(b"\xff\xd9")
-    return Header(height, width, frames[0] + 5 if can_stop else None)
+    one_scan = content[frame + 1] != _PROGRESSIVE and content[segments[-1][1] + 4] == channels
+    has_restarts = any(marker == _RESTARTS for marker, _, _ in segments)
+    can_stop = one_scan and not has_restarts and content.endswith(b"\xff\xd9")
+    return Header(height, width, frame + 5 if can_stop else None)
+
+
+def can_be_scaled(content: bytes) -> bool:
+    """Whether this is a JPEG that can be decoded at 1/2, 1/4 or 1/8 of its size.
+
+    A lossless one cannot. Pillow does not check, and the decoder would write whole rows into its smaller image.
+    """
+    return _only_frame(_segments(content)) is not None
+
+
+def _only_frame(segments: list[tuple[int, int, int]]) -> int | None:
+    """Where the frame's header starts, if it is of a usual kind and all else is tables and metadata."""
+    others = [(marker, at) for marker, at, _ in segments[:-1] if marker not in _SKIPPED]
+    return others[0][1] if len(others) == 1 and others[0][0] in (_BASELINE, _EXTENDED, _PROGRESSIVE) else None
 
 
 def _segments(content: bytes) -> list[tuple[int, int, int]]:

@@ -12,6 +12,7 @@ from xbench.data.eval_crop import resized_size
 from xbench.data.failures import Unreadable, patiently
 from xbench.data.probing import is_readable
 from xbench.data.progress import track
+from xbench.data.reduction import reduced_size
 from xbench.data.sources.base import Source
 from xbench.data.sources.index import IndexedSource
 from xbench.data.sources.items import ItemSource
@@ -36,7 +37,9 @@ def image_between_limits(
             size = patiently(partial(load_sample, source, index, partial(_size, source), 0), retry_seconds)
         except Unreadable:
             return False
-        sizes = [size, resized_size(*size, data)] if split == "val" and all(size) else [size]
+        sizes = [size]
+        if split == "val" and all(size):
+            sizes.append(resized_size(*reduced_size(*size, data.max_side), data))
         return low < max(width * height for width, height in sizes) <= high
 
     starts = range(0, len(source), _BLOCK)

@@ -12,8 +12,9 @@ from xbench.data import jpeg
 from xbench.data.augment.draws import Box, View, crop_box, draw_views
 from xbench.data.augment.erase import erase, noise_table
 from xbench.data.augment.pixels import render
-from xbench.data.decode import Pixels, decode_pixels
+from xbench.data.decode import decode_pixels
 from xbench.data.eval_crop import neutral_colour
+from xbench.data.pixel_layout import Pixels
 from xbench.data.sources.base import StoredImage
 
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from xbench.data.augment.kernels import PHASE_BITS, POSITION_BITS, TAP_BITS, Ints, warp
-from xbench.data.decode import Pixels
+from xbench.data.pixel_layout import Pixels
 
 Matrix = tuple[tuple[float, float, float], tuple[float, float, float]]
 

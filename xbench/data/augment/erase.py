@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 from xbench.data.augment.draws import Erasure
 from xbench.data.augment.kernels import NOISE_BITS, fill_with_noise
-from xbench.data.decode import Pixels
+from xbench.data.pixel_layout import Pixels
 
 _QUANTILES = 2**NOISE_BITS
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from xbench import keyed
 from xbench.data.augment.simd import LANES, TILE, fold, load, repeat, splat, store, store_rgb, transpose
-from xbench.data.decode import Pixels
+from xbench.data.pixel_layout import Pixels
 
 Ints = NDArray[np.int32]
 
@@ -128,11 +128,11 @@ def _resize_columns(image: Pixels, width: int, starts: Ints, counts: Ints, weigh
     return out
 
 
-@_kernel
-def resized_crop(
-    image: Pixels, top: int, left: int, height: int, width: int, size: int, cubic: bool, hflip: bool, vflip: bool
+@_helper
+def _resized_box(
+    image: Pixels, box: tuple[int, int, int, int], shape: tuple[int, int], cubic: bool, hflip: bool, vflip: bool
 ) -> Pixels:
-    """Pillow's antialiased resize of rows and then columns, bit for bit. A flip only reorders the weights."""
+    top, left, height, width = box
     if height < TILE or width < TILE:  # no weight points at the padding
         padded = _new_image(max(height, TILE), max(width, TILE))
         for y in range(height):
@@ -141,9 +141,24 @@ def resized_crop(
                     padded[y, x, channel] = image[top + y, left + x, channel]
         image, top, left = padded, 0, 0
     narrow = _resize_rows(
-        image, top, left, max(height, TILE), max(width, TILE), *_resize_taps(width, size, cubic, hflip)
+        image, top, left, max(height, TILE), max(width, TILE), *_resize_taps(width, shape[1], cubic, hflip)
     )
-    return _resize_columns(narrow, size, *_resize_taps(height, size, cubic, vflip))
+    return _resize_columns(narrow, shape[1], *_resize_taps(height, shape[0], cubic, vflip))
+
+
+@_kernel
+def resized_crop(
+    image: Pixels, top: int, left: int, height: int, width: int, size: int, cubic: bool, hflip: bool, vflip: bool
+) -> Pixels:
+    """Pillow's antialiased resize of rows and then columns, bit for bit. A flip only reorders the weights."""
+    return _resized_box(image, (top, left, height, width), (size, size), cubic, hflip, vflip)
+
+
+@_kernel
+def resized(image: Pixels, height: int, width: int) -> Pixels:
+    """The same for a whole image, bicubically and to any shape."""
+    no, yes = np.bool_(False), np.bool_(True)  # with literals, Numba would compile the helpers a second time
+    return _resized_box(image, (np.intp(0), np.intp(0), *image.shape[:2]), (height, width), yes, no, no)
 
 
 @_helper

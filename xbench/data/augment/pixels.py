@@ -9,7 +9,7 @@ from xbench.data.augment import affine, kernels, tables
 from xbench.data.augment.draws import Box, Op, View
 from xbench.data.augment.kernels import ONE
 from xbench.data.augment.mixing import Mix
-from xbench.data.decode import Pixels
+from xbench.data.pixel_layout import Pixels
 
 _MAX_FACTOR = 100  # more would overflow 32-bit lanes; far less already saturates
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xbench.data.augment.kernels import ONE, count_levels, mean_luma
-from xbench.data.decode import Pixels
+from xbench.data.pixel_layout import Pixels
 
 Table = NDArray[np.int64]
 
