@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -15,6 +16,7 @@ from xbench.config.preprocessing import require_resolved
 from xbench.config.schema import Config
 from xbench.data.arrays import Array
 from xbench.data.augment.policy import check_policy
+from xbench.data.decoded.cache import cache_for
 from xbench.data.failures import patiently
 from xbench.data.order import Order
 from xbench.data.pipeline import Draft, Pipeline
@@ -86,14 +88,20 @@ class _Loader(ABC, Generic[B]):
         chunks_per_batch = max(1, math.ceil(rows / self._chunk_rows))
         self._ahead = max(config.data.prefetch, math.ceil(2 * workers / chunks_per_batch)) if workers else 0
         self._pool: Pool | InLine | None = None
+        self._open = ExitStack()
 
     def __enter__(self) -> Self:
-        self._pool = Pool(self._workload, self._workers, self._chunk_rows) if self._workers else InLine(self._workload)
+        workload = self._workload
+        with ExitStack() as opened:
+            if workload.cache is not None:
+                opened.enter_context(workload.cache.in_use())
+            self._pool = Pool(workload, self._workers, self._chunk_rows) if self._workers else InLine(workload)
+            opened.callback(self._pool.close)
+            self._open = opened.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._pool is not None:
-            self._pool.close()
+        self._open.close()
         self._pool = None
 
     def _empty(self, rows: int, array: Array) -> "Tensor":
@@ -155,7 +163,8 @@ class TrainLoader(_Loader[Batch]):
         check_policy(config.augment)
         if not (len(slots) and 0 <= min(slots) <= max(slots) < config.train.global_batch):
             raise ValueError(f"{slots} are not slots in a global batch of {config.train.global_batch}.")
-        workload = TrainWorkload(require_resolved(config), source, transform)
+        cache = cache_for(config.data, source, "augmentation" if transform is None else "transform")
+        workload = TrainWorkload(require_resolved(config), source, transform, cache)
         super().__init__(config, workload, len(slots), workers, pin_memory)
         self._blocks = Order(config.seed, len(source), config.train.global_batch, config.augment.repeats)
         self._chunk_rows += -self._chunk_rows % self._blocks.block
@@ -196,7 +205,8 @@ class EvalLoader(_Loader[EvalBatch]):
         pin_memory: bool = False,
         lists_failures: bool = False,
     ) -> None:
-        workload = EvalWorkload(require_resolved(config).data, source, config.run.retry_seconds, lists_failures)
+        cache = None if lists_failures else cache_for(config.data, source, "evaluation")
+        workload = EvalWorkload(require_resolved(config).data, source, config.run.retry_seconds, lists_failures, cache)
         workers = min(workers, math.ceil(len(indices) / _MIN_CHUNK_ROWS))
         super().__init__(config, workload, batch_size, workers, pin_memory)
         self._batches = _pieces(indices, batch_size)

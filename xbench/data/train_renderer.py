@@ -89,7 +89,7 @@ class TrainRenderer:
             yield {slot: _Sample(used, target, view) for slot, view in zip(by_slot, views, strict=True)}
 
     def _load(self, index: int, draws: list[Any], key: int) -> Any:
-        return self.views.load(self.source.read_keyed(index, key), draws)
+        return self.views.load(index, self.source.read_keyed(index, key), draws)
 
 
 def _mix(out: NDArray[Any], image: NDArray[Any], partner: NDArray[Any], mix: Mix) -> None:

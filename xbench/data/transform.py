@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 
 from xbench import keyed
 from xbench.config.schema import ResolvedConfig
-from xbench.data.decode import decode
+from xbench.data.decoded.cache import DecodedCache, decode_through
 from xbench.data.seeding import as_in_a_worker, sample_keys, seed_globals
 from xbench.data.sources.base import StoredImage
 from xbench.errors import UserError
@@ -65,8 +65,8 @@ class KeyedTransform:
 class TransformedViews:
     """`Views` that a user's transform makes."""
 
-    def __init__(self, config: ResolvedConfig, transform: Callable[..., Any]) -> None:
-        self._config, self._transform = config, KeyedTransform(transform)
+    def __init__(self, config: ResolvedConfig, transform: Callable[..., Any], cache: DecodedCache | None) -> None:
+        self._config, self._transform, self._cache = config, KeyedTransform(transform), cache
 
     def scope(self) -> AbstractContextManager:
         return as_in_a_worker()
@@ -74,8 +74,8 @@ class TransformedViews:
     def draw(self, step: int, slots: NDArray[np.int64]) -> list[int]:
         return sample_keys(self._config.seed, step, slots)
 
-    def load(self, stored: StoredImage, draws: Sequence[int]) -> Image.Image:
-        return decode(stored, self._config.data)
+    def load(self, index: int, stored: StoredImage, draws: Sequence[int]) -> Image.Image:
+        return decode_through(self._cache, index, stored, self._config.data)
 
     def make(self, loaded: Image.Image, draws: Sequence[int]) -> list[NDArray[Any]]:
         """Each call gets a copy, since a transform may draw on its image."""

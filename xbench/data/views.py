@@ -11,10 +11,11 @@ from xbench.config.schema import ResolvedConfig
 from xbench.data import jpeg
 from xbench.data.augment.draws import Box, View, crop_box, draw_views
 from xbench.data.augment.erase import erase, noise_table
-from xbench.data.augment.pixels import render
-from xbench.data.decode import decode_pixels
+from xbench.data.augment.pixels import render, without_spare_bytes
+from xbench.data.decode import decode, decode_pixels
+from xbench.data.decoded.cache import DecodedCache
 from xbench.data.eval_crop import neutral_colour
-from xbench.data.pixel_layout import Pixels
+from xbench.data.pixel_layout import Pixels, Rgb
 from xbench.data.sources.base import StoredImage
 
 
@@ -25,7 +26,7 @@ class Views(Protocol):
     def draw(self, step: int, slots: NDArray[np.int64]) -> Sequence[Any]:
         """What decides each slot's view."""
 
-    def load(self, stored: StoredImage, draws: Sequence[Any]) -> Any:
+    def load(self, index: int, stored: StoredImage, draws: Sequence[Any]) -> Any:
         """Decode an image once for all its views. Raises OSError."""
 
     def make(self, loaded: Any, draws: Sequence[Any]) -> list[NDArray[Any]]:
@@ -33,7 +34,8 @@ class Views(Protocol):
 
 
 class AugmentedViews:
-    def __init__(self, config: ResolvedConfig) -> None:
+    def __init__(self, config: ResolvedConfig, cache: DecodedCache | None) -> None:
+        self._cache = cache
         self._config, self._size, self._fill = config, config.data.image_size, neutral_colour(config.data)
         self._noise = noise_table(config.augment.erase_mode, config.data.mean, config.data.std)
 
@@ -43,22 +45,35 @@ class AugmentedViews:
     def draw(self, step: int, slots: NDArray[np.int64]) -> list[View]:
         return draw_views(self._config.augment, self._size, self._config.seed, step, slots)
 
-    def load(self, stored: StoredImage, draws: Sequence[View]) -> tuple[Pixels, list[Box]]:
+    def load(self, index: int, stored: StoredImage, draws: Sequence[View]) -> tuple[Pixels | Rgb, list[Box]]:
         """An image, decoded at least as far down as its crops reach, and those crops."""
-        ratio = self._config.augment.crop_ratio
+        if self._cache is not None and isinstance(stored, bytes):
+            kept = self._cache.load(index, stored, self._decode_whole)
+            if kept is not None:
+                return kept, self._crops(draws, *kept.shape[:2])
         if isinstance(stored, bytes) and (header := jpeg.read_header(stored, self._config.data)):
-            boxes = [crop_box(view, header.height, header.width, ratio) for view in draws]
+            boxes = self._crops(draws, header.height, header.width)
             pixels = jpeg.decode_top(stored, header, max(box.top + box.height for box in boxes))
             if pixels is not None:
                 return pixels, boxes
         pixels = decode_pixels(stored, self._config.data)
-        return pixels, [crop_box(view, pixels.shape[0], pixels.shape[1], ratio) for view in draws]
+        return pixels, self._crops(draws, *pixels.shape[:2])
 
-    def make(self, loaded: tuple[Pixels, list[Box]], draws: Sequence[View]) -> list[Pixels]:
+    def _decode_whole(self, content: bytes) -> Rgb:
+        """By the same decoders as `load`, so that the cache has the same files for unreadable."""
+        header = jpeg.read_header(content, self._config.data)
+        if header and (pixels := jpeg.decode_top(content, header, header.height)) is not None:
+            return without_spare_bytes(pixels)
+        return np.array(decode(content, self._config.data))
+
+    def _crops(self, draws: Sequence[View], height: int, width: int) -> list[Box]:
+        return [crop_box(view, height, width, self._config.augment.crop_ratio) for view in draws]
+
+    def make(self, loaded: tuple[Pixels | Rgb, list[Box]], draws: Sequence[View]) -> list[Pixels]:
         pixels, boxes = loaded
         return [self._augment(pixels, box, view) for box, view in zip(boxes, draws, strict=True)]
 
-    def _augment(self, pixels: Pixels, box: Box, view: View) -> Pixels:
+    def _augment(self, pixels: Pixels | Rgb, box: Box, view: View) -> Pixels:
         pixels = render(pixels, box, view, self._size, self._fill)
         for erasure in view.erasures:
             erase(pixels, erasure, self._config.augment.erase_mode, self._noise)

@@ -9,7 +9,7 @@ import numpy as np
 
 from xbench.config.schema import ResolvedConfig, ResolvedData
 from xbench.data.arrays import Array, Arrays, Declaration, image_array
-from xbench.data.decode import decode
+from xbench.data.decoded.cache import DecodedCache, decode_through
 from xbench.data.eval_crop import fit_for_evaluation
 from xbench.data.failures import Unreadable, describe, patiently
 from xbench.data.sources.base import Source
@@ -54,6 +54,9 @@ class Workload(Protocol):
     def portable(self) -> bool:
         """Whether a fresh interpreter can rebuild it from a pickle. If not, workers are forked."""
 
+    @property
+    def cache(self) -> DecodedCache | None: ...
+
     def start(self) -> Renderer:
         """Load whatever rendering needs, in the process that will render."""
 
@@ -64,6 +67,7 @@ class EvalWorkload:
     source: Source
     retry_seconds: float
     lists_failures: bool = False  # for a check of the data: a failed read is listed with the bad files
+    cache: DecodedCache | None = None
 
     @property
     def portable(self) -> bool:
@@ -101,7 +105,8 @@ class EvalWorkload:
         return Rendered(0, unreadable)
 
     def _store_image(self, index: int, out: Arrays, row: int) -> None:
-        image = fit_for_evaluation(decode(self.source.read_keyed(index, 0), self.data), self.data)
+        stored = self.source.read_keyed(index, 0)
+        image = fit_for_evaluation(decode_through(self.cache, index, stored, self.data), self.data)
         out["image"][row] = np.frombuffer(image.tobytes(), np.uint8).reshape(out["image"].shape[1:])
         out["label"][row] = self.source.target(index)
 
@@ -116,6 +121,7 @@ class TrainWorkload:
     config: ResolvedConfig
     source: Source
     transform: Callable[..., Any] | None = None
+    cache: DecodedCache | None = None
 
     @property
     def portable(self) -> bool:
@@ -140,10 +146,10 @@ class TrainWorkload:
         if self.transform is None:
             from xbench.data.views import AugmentedViews
 
-            return AugmentedViews(self.config)
+            return AugmentedViews(self.config, self.cache)
         from xbench.data.transform import TransformedViews
 
-        return TransformedViews(self.config, self.transform)
+        return TransformedViews(self.config, self.transform, self.cache)
 
     def _image_array(self) -> Array:
         """Only trying a transform shows whether it gives pixels or normalised floats."""
@@ -151,7 +157,7 @@ class TrainWorkload:
             views = self._views()
 
             def load() -> Any:
-                return load_or_stand_in(self.source, 0, lambda i: views.load(self.source.read(i), [0]), 0, 0, {})[1]
+                return load_or_stand_in(self.source, 0, lambda i: views.load(i, self.source.read(i), [0]), 0, 0, {})[1]
 
             with views.scope():
                 (view,) = views.make(patiently(load, self.config.run.retry_seconds), [0])

@@ -1,5 +1,6 @@
 """Notes for the plan about settings that are allowed, but may not do what was meant."""
 
+import math
 from collections.abc import Iterator
 
 from xbench.config.batching import steps_per_epoch
@@ -8,6 +9,8 @@ from xbench.config.preprocessing import published_config
 from xbench.config.scaling import scale, short
 from xbench.config.schema import SETTINGS, Config
 from xbench.data import Source
+from xbench.data.decoded.cache import decoded_folder, may_hold_files
+from xbench.data.sources.dataset import DatasetSource
 from xbench.data.sources.items import ItemSource
 from xbench.device.precision import PURE_BF16_WARNING
 from xbench.train.schedule import Schedule
@@ -24,6 +27,8 @@ def cautions(config: Config, hardware: Hardware, train: Source | None) -> Iterat
         if published_size != config.data.image_size:
             yield f"the weights were trained at {published_size} px; data.image_size=null uses that"
     yield from _unused_settings(config, train)
+    yield from _about_the_reduction(config, train)
+    yield from _about_the_decoded_cache(config, train)
     yield from _about_the_schedule(config)
     if config.train.sampling == config.train.class_weights == "balanced":
         yield "train.sampling and train.class_weights are both balanced, so rare classes are made up for twice"
@@ -47,6 +52,37 @@ def _unused_settings(config: Config, train: Source | None) -> Iterator[str]:
             yield f"the task declares its own arrays, so these have no effect: {', '.join(unused)}"
     elif config.train.task == "regress" and config.augment.label_smoothing:
         yield "augment.label_smoothing has no effect on train.task=regress"
+
+
+def _about_the_reduction(config: Config, train: Source | None) -> Iterator[str]:
+    data = config.data
+    if data.max_side is None:
+        return
+    if isinstance(train, ItemSource):
+        yield "data.max_side has no effect, since the task's items are not decoded by xbench"
+        return
+    sides = {"training crops to": data.image_size or 0}
+    if data.eval_size and data.crop_pct:
+        sides["evaluation resizes to"] = math.floor(data.eval_size / data.crop_pct)
+    use, side = max(sides.items(), key=lambda pair: pair[1])
+    if data.max_side < side:
+        yield (
+            f"data.max_side={data.max_side} is below the {side} px that {use}, so large images lose detail and are "
+            f"then enlarged; set data.max_side={side} or more, or null"
+        )
+
+
+def _about_the_decoded_cache(config: Config, train: Source | None) -> Iterator[str]:
+    data = config.data
+    if not data.cache_decoded_gb:
+        return
+    if train is not None and not may_hold_files(train):
+        yield "data.cache_decoded_gb has no effect, since xbench decodes no image files for this data"
+        return
+    note = f"up to {data.cache_decoded_gb:g} GB of decoded images are kept in {decoded_folder(data)}"
+    if isinstance(train, DatasetSource):
+        note += ", if your data set gives encoded bytes; on PIL images and arrays data.cache_decoded_gb has no effect"
+    yield note
 
 
 def _about_the_schedule(config: Config) -> Iterator[str]:

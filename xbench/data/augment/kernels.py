@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xbench import keyed
-from xbench.data.augment.simd import LANES, TILE, fold, load, repeat, splat, store, store_rgb, transpose
-from xbench.data.pixel_layout import Pixels
+from xbench.data.augment.simd import LANES, TILE, copy_rgb, fold, load, repeat, splat, store, store_rgb, transpose
+from xbench.data.pixel_layout import Pixels, Rgb
 
 Ints = NDArray[np.int32]
 
@@ -159,6 +159,20 @@ def resized(image: Pixels, height: int, width: int) -> Pixels:
     """The same for a whole image, bicubically and to any shape."""
     no, yes = np.bool_(False), np.bool_(True)  # with literals, Numba would compile the helpers a second time
     return _resized_box(image, (np.intp(0), np.intp(0), *image.shape[:2]), (height, width), yes, no, no)
+
+
+@_kernel
+def cut_out(image: Rgb, top: int, left: int, height: int, width: int) -> Pixels:
+    """A box of an image that has three bytes a pixel."""
+    out, vectors_end = _new_image(height, width), width - width % 4
+    for y in range(height):
+        to, at = y * width * 4, ((top + y) * image.shape[1] + left) * 3
+        for x in range(0, vectors_end, 4):
+            copy_rgb(out, to + 4 * x, image, at + 3 * x)
+        for x in range(vectors_end, width):
+            for channel in range(4):
+                out[y, x, channel] = image[top + y, left + x, min(channel, 2)]
+    return out
 
 
 @_helper

@@ -9,13 +9,15 @@ from xbench.data.augment import affine, kernels, tables
 from xbench.data.augment.draws import Box, Op, View
 from xbench.data.augment.kernels import ONE
 from xbench.data.augment.mixing import Mix
-from xbench.data.pixel_layout import Pixels
+from xbench.data.pixel_layout import Pixels, Rgb
 
 _MAX_FACTOR = 100  # more would overflow 32-bit lanes; far less already saturates
 
 
-def render(pixels: Pixels, box: Box, view: View, size: int, fill: tuple[int, ...]) -> Pixels:
+def render(pixels: Pixels | Rgb, box: Box, view: View, size: int, fill: tuple[int, ...]) -> Pixels:
     """Crop, resize, flip and apply the view's operations, into a new image."""
+    if pixels.shape[2] == 3:
+        pixels, box = kernels.cut_out(pixels, *box), Box(0, 0, box.height, box.width)
     return apply_ops(kernels.resized_crop(pixels, *box, size, view.cubic, view.hflip, view.vflip), view.ops, fill)
 
 
@@ -60,6 +62,12 @@ def _blur(pixels: Pixels, deviation: float) -> Pixels:
     for vertical in (False, False, False, True, True, True):
         pixels = kernels.smooth_along(pixels, vertical, round(near * ONE), round(far * ONE))
     return pixels
+
+
+def without_spare_bytes(pixels: Pixels) -> Rgb:
+    out = np.empty((*pixels.shape[:2], 3), np.uint8)
+    kernels.blend_box(out, pixels, pixels, ONE, 0, 0, *pixels.shape[:2])
+    return out
 
 
 def mix_into(out: NDArray[np.uint8], image: Pixels, partner: Pixels, mix: Mix) -> None:

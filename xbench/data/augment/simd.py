@@ -108,6 +108,19 @@ def store_rgb(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def copy_rgb(typing: Any, out: Any, out_at: Any, array: Any, at: Any) -> Any:
+    """Read 12 bytes and write 16: four pixels, each with its blue again as the spare byte."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        stored = ir.VectorType(ir.IntType(8), LANES // 4 * 3)
+        packed = builder.load(_pointer(context, builder, array, args[2], args[3], stored), align=1)
+        spread = _pick(builder, packed, [lane // 4 * 3 + min(lane % 4, 2) for lane in range(LANES)])
+        builder.store(spread, _pointer(context, builder, out, args[0], args[1], spread.type), align=1)
+
+    return types.void(out, types.intp, array, types.intp), generate
+
+
+@intrinsic
 def fold(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     """Four pixels, each the sum of the four pixels of one argument."""
 
