@@ -118,10 +118,10 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def decode_pixels(stored: bytes | Image.Image | NDArray[np.uint8], data: DataConfig) -> Pixels:
     """`decode`, in the layout that augmentation works on."""
-    if isinstance(stored, np.ndarray) and stored.ndim == 2 and _is_taken_as_it_is(*stored.shape, data=data):
+    if isinstance(stored, np.ndarray) and stored.ndim == 2 and _is_taken_as_it_is(stored, data):
         return stored.repeat(4).reshape(*stored.shape, 4)  # for tiny grey images, Pillow's overhead would dominate
     return pixels_of(decode(stored, data))
 
 
-def _is_taken_as_it_is(height: int, width: int, data: DataConfig) -> bool:
-    return 0 < height * width <= data.max_pixels and reduced_size(width, height, data.max_side) == (width, height)
+def _is_taken_as_it_is(grey: NDArray[np.uint8], data: DataConfig) -> bool:
+    return 0 < grey.size <= data.max_pixels and (data.max_side is None or min(grey.shape) <= data.max_side)

@@ -6,11 +6,8 @@ The pixels are Pillow's own, from the same decoder. Anything unusual is left to 
 import struct
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
-
 from xbench.config.schema import DataConfig
-from xbench.data.pixel_layout import Pixels
+from xbench.data.pixel_layout import Pixels, canvas
 from xbench.data.reduction import reduced_size
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _RESTARTS, _APP1 = 0xC0, 0xC1, 0xC2, 0xDA, 0xDD, 0xE1
@@ -94,9 +91,7 @@ def decode_top(content: bytes, header: Header, rows: int) -> Pixels | None:
         height = rows + _CHROMA_MARGIN
         view = memoryview(content)
         content = b"".join((view[: header.height_at], height.to_bytes(2, "big"), view[header.height_at + 2 :]))
-    pixels = np.empty((height, header.width, 4), np.uint8)
-    image = Image.frombuffer("RGBX", (header.width, height), pixels, "raw", "RGBX", 0, 1)
-    image.readonly = 0  # so that Pillow decodes into our array instead of a copy
+    pixels, image = canvas(header.width, height)
     try:
         image.frombytes(content, "jpeg", "RGB", "")
     except (ValueError, OSError):

@@ -10,8 +10,19 @@ Pixels = NDArray[np.uint8]
 Rgb = NDArray[np.uint8]
 
 
+def canvas(width: int, height: int) -> tuple[Pixels, Image.Image]:
+    """New pixels, and an image through which Pillow writes into them."""
+    pixels = np.empty((height, width, 4), np.uint8)
+    image = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
+    image.readonly = 0  # or Pillow would write into a copy
+    return pixels, image
+
+
 def pixels_of(image: Image.Image) -> Pixels:
-    return np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8).reshape(image.height, image.width, 4)
+    """Of a loaded RGB image, which Pillow holds in this layout too."""
+    pixels, target = canvas(*image.size)
+    target.im.paste(image.im, (0, 0, *image.size))  # one copy; `tobytes` or `Image.paste` take ten times as long
+    return pixels
 
 
 def image_of(pixels: Pixels | Rgb) -> Image.Image:
