@@ -3,7 +3,7 @@
     python benchmarks/loader.py FOLDER [--workers 1] [--rounds 3] [--only folder|photos] [--json]
 
 FOLDER holds a folder of images for each class. They are timed as they are, and as 12-megapixel photos that are made of
-them. With one worker that takes 1.5 GB in the temporary folder. CPU time is read from /proc, so this needs Linux.
+them. With one worker that takes 2 GB in the temporary folder. CPU time is read from /proc, so this needs Linux.
 """
 
 import argparse
@@ -31,7 +31,7 @@ from xbench.data.decoded.cache import decoded_folder
 WARM_UP = 2  # batches per worker that are not timed
 PHOTO_SIZE, PHOTO_TILES, PHOTO_KINDS = (4032, 3024), 4, 8
 MAX_SIDE = 512
-SLOW_BATCH = 8  # where a photo is decoded, a whole batch would take many seconds
+SLOW_BATCH = 6  # where a photo is decoded, a whole batch would take many seconds
 
 
 class Contender(NamedTuple):
@@ -174,7 +174,7 @@ class Race:
             "xbench": self._xbench(config, 2 * count),
             "xbench, 3 repeats": self._xbench(override(config, ["augment.repeats=3"]), 4 * count),
             "xbench, filling the cache": self._filling(warm, count),
-            "xbench, warm cache": self._xbench(warm, 8 * count),
+            "xbench, warm cache": self._xbench(warm, 6 * count),
             "decode alone": Contender(lambda: decoded_batches(config, self.folder), self.batch_size, count),
         }
         return contenders, self._fill(warm, distinct)

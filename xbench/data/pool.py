@@ -24,6 +24,8 @@ from xbench.errors import ReadFailed, XbenchError
 
 _LANES = 2  # chunks that a worker holds at once, so that it never waits for the parent between two
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# glibc would hand a large image's memory back after each one, and the next would fault it in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 
 class WorkerDied(ReadFailed):
@@ -187,9 +189,8 @@ def _spawn(descriptors: list[tuple[int, int]]) -> subprocess.Popen[bytes]:
         f"main({os.getpid()}, {descriptors})"
     )
     command = [sys.executable, "-c", code, *map(str, sys.path)]
-    return subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, pass_fds=sum(descriptors, ()), env=os.environ | _ONE_THREAD
-    )
+    environment = {**_KEEP_FREED_MEMORY, **os.environ, **_ONE_THREAD}
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=sum(descriptors, ()), env=environment)
 
 
 class _Fork:
