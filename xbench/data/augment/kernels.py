@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xbench import keyed
-from xbench.data.augment.simd import LANES, TILE, fold, load, repeat, splat, store, store_rgb, transpose
-from xbench.data.decode import Pixels
+from xbench.data.augment.simd import LANES, TILE, copy_rgb, fold, load, repeat, splat, store, store_rgb, transpose
+from xbench.data.pixel_layout import Pixels, Rgb
 
 Ints = NDArray[np.int32]
 
@@ -128,11 +128,11 @@ def _resize_columns(image: Pixels, width: int, starts: Ints, counts: Ints, weigh
     return out
 
 
-@_kernel
-def resized_crop(
-    image: Pixels, top: int, left: int, height: int, width: int, size: int, cubic: bool, hflip: bool, vflip: bool
+@_helper
+def _resized_box(
+    image: Pixels, box: tuple[int, int, int, int], shape: tuple[int, int], cubic: bool, hflip: bool, vflip: bool
 ) -> Pixels:
-    """Pillow's antialiased resize of rows and then columns, bit for bit. A flip only reorders the weights."""
+    top, left, height, width = box
     if height < TILE or width < TILE:  # no weight points at the padding
         padded = _new_image(max(height, TILE), max(width, TILE))
         for y in range(height):
@@ -141,9 +141,38 @@ def resized_crop(
                     padded[y, x, channel] = image[top + y, left + x, channel]
         image, top, left = padded, 0, 0
     narrow = _resize_rows(
-        image, top, left, max(height, TILE), max(width, TILE), *_resize_taps(width, size, cubic, hflip)
+        image, top, left, max(height, TILE), max(width, TILE), *_resize_taps(width, shape[1], cubic, hflip)
     )
-    return _resize_columns(narrow, size, *_resize_taps(height, size, cubic, vflip))
+    return _resize_columns(narrow, shape[1], *_resize_taps(height, shape[0], cubic, vflip))
+
+
+@_kernel
+def resized_crop(
+    image: Pixels, top: int, left: int, height: int, width: int, size: int, cubic: bool, hflip: bool, vflip: bool
+) -> Pixels:
+    """Pillow's antialiased resize of rows and then columns, bit for bit. A flip only reorders the weights."""
+    return _resized_box(image, (top, left, height, width), (size, size), cubic, hflip, vflip)
+
+
+@_kernel
+def resized(image: Pixels, height: int, width: int) -> Pixels:
+    """The same for a whole image, bicubically and to any shape."""
+    no, yes = np.bool_(False), np.bool_(True)  # with literals, Numba would compile the helpers a second time
+    return _resized_box(image, (np.intp(0), np.intp(0), *image.shape[:2]), (height, width), yes, no, no)
+
+
+@_kernel
+def cut_out(image: Rgb, top: int, left: int, height: int, width: int) -> Pixels:
+    """A box of an image that has three bytes a pixel."""
+    out, vectors_end = _new_image(height, width), width - width % 4
+    for y in range(height):
+        to, at = y * width * 4, ((top + y) * image.shape[1] + left) * 3
+        for x in range(0, vectors_end, 4):
+            copy_rgb(out, to + 4 * x, image, at + 3 * x)
+        for x in range(vectors_end, width):
+            for channel in range(4):
+                out[y, x, channel] = image[top + y, left + x, min(channel, 2)]
+    return out
 
 
 @_helper
