@@ -107,6 +107,23 @@ def test_eval_scores_the_hold_out_of_the_runs_photos_and_all_of_others(home, tmp
     images, said = count(f"data.root={home / 'new-photos'}")
     assert images == 6
     assert "all of its 6 images are scored" in said
+    assert "warning" not in said
+    xbench("pack", home / "new-photos", tmp_path / "pack")
+    assert count(f"data.root={tmp_path / 'pack'}")[0] == 6
+
+    (moved / "sea lion/one more.jpg").write_bytes(photo("sea lion", 999))
+    assert "33 of the 37 validation images are also trained on" in count(f"data.root={moved}")[1]
+    assert "15 of the 18 validation images are also trained on" in count("data.val_fraction=0.5")[1]
+
+
+def test_eval_warns_if_the_runs_photos_have_changed(tmp_path):
+    write_photos(tmp_path)
+    settings = *SMALL, "device.backend=cpu", "train.stop_at_step=1", f"data.root={tmp_path / 'photos'}"
+    xbench("train", "--config", "finetune", *settings, f"run.dir={tmp_path / 'run'}")
+    shutil.copytree(tmp_path / "new-photos", tmp_path / "photos", dirs_exist_ok=True)
+    for path in sorted(tmp_path.glob("photos/*/*"))[:8]:
+        path.unlink()
+    assert "may have been trained on" in xbench("eval", tmp_path / "run", "device.backend=cpu").err
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regress"])

@@ -99,13 +99,18 @@ def test_without_a_fraction_the_message_gives_one(one_folder):
 
 
 @pytest.mark.parametrize(
-    "files", [("Training/a/1.jpg", "Testing/a/2.jpg"), ("train_images/1.jpg", "test_images/2.jpg")]
+    "files",
+    [
+        ("Training/a/1.jpg", "Testing/a/2.jpg"),
+        ("train_images/1.jpg", "test_images/2.jpg"),
+        ("trainset/a/1.jpg", "ValData/a/2.jpg"),
+    ],
 )
 def test_splits_under_other_names_are_not_taken_for_classes(files, tmp_path):
     for name in files:
         put(tmp_path / "data" / name)
     put(tmp_path / "data/labels.csv", "id,label\n")
-    with pytest.raises(UserError, match=r"no split named train.*data\.train_split.*labels\.csv.*data\.labels"):
+    with pytest.raises(UserError, match=r"no split named train.*labels\.csv.*data\.labels.*data\.train_split=\.$"):
         labelled(tmp_path / "data", "train", TENTH)
 
 
@@ -113,6 +118,21 @@ def test_classes_may_have_the_names_of_splits(tmp_path):
     for name in ("valid/1.jpg", "valid/2.jpg", "invalid/3.jpg", "invalid/4.jpg"):
         put(tmp_path / "data" / name)
     assert sorted(labelled(tmp_path / "data", "val", TENTH).values()) == ["invalid", "valid"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "settings", "warning"),
+    [
+        (("fit/cat", "fit/dog", "check/cat", "check/dog"), (), "each holds the folders 'cat', 'dog'"),
+        (("bus", "train/steam", "train/electric"), (), "images in 'bus' are not used"),
+        (("cat", "dog", "val/cat"), ("data.train_split=.",), "'val' is taken as a class"),
+    ],
+)
+def test_folders_that_could_be_splits_or_classes_get_a_warning(folders, settings, warning, tmp_path):
+    for folder in folders:
+        put(tmp_path / "data" / folder / "1.jpg")
+    notes = open_split(make_config(tmp_path / "data", TENTH, *settings).data, "train").notes
+    assert [note for note in notes if note.startswith("warning: ") and warning in note]
 
 
 SYNSETS = ["n01440764", "n02119789", "n01443537"]  # in the order of the devkit's ids
@@ -150,6 +170,7 @@ def ship(form, root):
         rows = "".join(f"{name.removesuffix('.JPEG')},{s} 1 2 3 4 {s} 5 6 7 8 \n" for name, s in VAL.items())
         put(root / "LOC_val_solution.csv", f"ImageId,PredictionString\n{rows}")
     elif form == "devkit":
+        put(root / "ILSVRC2012_img_val.tar", "the archive that was unpacked")
         for name, content in devkit_files().items():
             put(root / name, content)
     elif form == "devkit archive":

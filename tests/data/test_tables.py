@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shlex
 import shutil
 import unicodedata
 
@@ -75,6 +76,12 @@ SAVED = {
     "no extension.csv": PLAIN.replace(".jpg", ""),
     "windows paths.csv": PLAIN.replace("img", ".\\images\\img").replace(".jpg", ".JPG"),
     "from a web page.csv": PLAIN.replace(" ", "\xa0"),
+    "names in the index.csv": PLAIN.replace("file_name", ""),
+    "another machine.csv": PLAIN.replace("img", "/kaggle/input/birds/images/img"),
+    "from above.csv": PLAIN.replace("img", "downloads/flat/images/img"),
+    "fastai.csv": PLAIN.replace("split", "is_valid").replace(",train", ",False").replace(",val\n", ",True\n"),
+    "two spellings.csv": PLAIN.replace("train", "Training", 5).replace(",val", ",validation", 2),
+    "long cell.csv": delimited([(*HEADER, "mask"), (*ROWS[0], "1 " * 70_000), *ROWS[1:]]),
     "macos.csv": unicodedata.normalize("NFD", PLAIN),
     "shuffled and repeated.csv": delimited([HEADER, *ROWS[::-1], ROWS[0]], quoting=csv.QUOTE_ALL),
 }
@@ -96,7 +103,7 @@ def test_a_pack_of_a_table_gives_them_too(stored, tmp_path):
     assert len(opened(make_config(tmp_path / "pack"), "val")) == 6
 
 
-@pytest.mark.parametrize("file", ["metadata.csv", "metadata.jsonl"])
+@pytest.mark.parametrize("file", ["metadata.csv", "metadata.jsonl", "_classes.csv"])
 def test_metadata_in_a_split_is_found(file, stored, tmp_path):
     for split in ("train", "val"):
         rows = [(f"images/{name}", label) for name, label, its_split in ROWS if its_split == split]
@@ -110,10 +117,13 @@ def test_metadata_in_a_split_is_found(file, stored, tmp_path):
     assert "single class, 'images'" in data_notes(by_folders, None)[-1]
 
 
-def test_captions_beside_class_folders_are_not_labels(stored, tmp_path):
+@pytest.mark.parametrize(
+    ("header", "row"), [("file_name,text", "{},a photo"), ("file_name,blurry,flash", "{},0,1"), ("class,count", "NA,6")]
+)
+def test_other_metadata_beside_class_folders_is_not_labels(header, row, stored, tmp_path):
     root = shutil.copytree(stored / "folders", tmp_path / "data")
-    captions = [(f"{label}/{name}", f"a photo {name}") for name, label, split in ROWS if split == "train"]
-    (root / "train/metadata.csv").write_text(delimited([("file_name", "text"), *captions]))
+    captions = [row.format(f"{label}/{name}") for name, label, split in ROWS if split == "train"]
+    (root / "train/metadata.csv").write_text("\n".join([header, *captions]), encoding="utf-8")
     source = opened(make_config(root))
     assert source.classes == CLASSES
     assert "the class folders give the labels" in source.notes[0]
@@ -159,6 +169,13 @@ def with_names(header, cells, **options):
         ("columns.csv", with_names(["d", "b c", "a", "by"], [[*row[::-1], "me"] for row in FLAGS.values()])),
         ("floats.csv", with_names(["a", "b c", "d"], [[f"{flag:.2E}" for flag in row] for row in FLAGS.values()])),
         ("blanks.csv", with_names(["a", "b c", "d"], [["1" * flag for flag in row] for row in FLAGS.values()])),
+        ("tuples.csv", with_names(["labels"], [[repr(tuple(labels))] for labels in SETS])),
+        ("numpy.csv", with_names(["labels"], [[str(np.array(labels))] for labels in SETS])),
+        ("celeba.csv", with_names(["a", "b c", "d"], [[2 * flag - 1 for flag in row] for row in FLAGS.values()])),
+        (
+            "crosses.csv",
+            with_names(["a", "b c", "d", "fold"], [[*("x" * f for f in row), 1] for row in FLAGS.values()]),
+        ),
         ("long.csv", delimited([("image", "label"), *((n, x) for n, s in zip(NAMES, SETS) for x in s or [""])])),  # noqa: B905
         ("lists.jsonl", "\n".join(json.dumps({"image": n, "labels": s}) for n, s in zip(NAMES, SETS, strict=True))),
     ],
@@ -167,6 +184,54 @@ def test_several_labels(name, content, stored, tmp_path):
     settings = ["data.label_separator=;"] * (name == "long.csv")
     source = opened(config_for(stored, tmp_path, content, "train.task=multilabel", *settings, name=name))
     assert (source.classes, by_name(source)) == (("a", "b c", "d"), FLAGS)
+
+
+@pytest.mark.parametrize("write", [str, lambda row: str(np.array(row, float)), lambda row: " ".join(map(str, row))])
+def test_a_zero_or_one_for_each_class_in_one_cell(write, stored, tmp_path):
+    table = with_names(["labels"], [[write(row)] for row in FLAGS.values()])
+    assert by_name(opened(config_for(stored, tmp_path, table, "train.task=multilabel"))) == FLAGS
+
+
+def test_class_numbers_as_numpy_and_pandas_write_them(stored, tmp_path):
+    table = with_names(["labels"], [[np.array(row)] for row in ([3, 14], [3], [], [14, 5])])
+    assert opened(config_for(stored, tmp_path, table, "train.task=multilabel")).classes == ("3", "5", "14")
+    assert opened(config_for(stored, tmp_path, with_names(["label"], [[0.0], [1.0], [""], [1.0]]))).classes == (
+        "0",
+        "1",
+    )
+
+
+def test_a_table_for_each_split(stored, tmp_path):
+    (tmp_path / "val.csv").write_text(delimited([HEADER[:2], *(row[:2] for row in ROWS[18:])]), encoding="utf-8")
+    config = config_for(
+        stored, tmp_path, delimited([HEADER[:2], *(row[:2] for row in ROWS[:18])]), "data.val_split=val.csv"
+    )
+    for split in ("train", "val"):
+        assert opened(config, split).fingerprint == opened(make_config(stored / "folders"), split).fingerprint
+        assert opened(config, split).left_out == {}
+
+
+def test_the_folders_of_the_images_give_the_splits(stored, tmp_path):
+    shutil.copytree(stored / "folders", tmp_path / "root/data")
+    rows = [(f"data/{split}/{label}/{name}", label) for name, label, split in ROWS]
+    (tmp_path / "root/metadata.csv").write_text(delimited([HEADER[:2], *rows]), encoding="utf-8")
+    assert hashes(make_config(tmp_path / "root")) == hashes(make_config(stored / "folders"))
+
+
+def test_a_test_image_is_never_found_among_the_training_images(stored, tmp_path):
+    table = delimited([HEADER[:2], (f"images/{NAMES[0]}", "a"), (f"test/images/{NAMES[1]}", "b")])
+    assert opened(config_for(stored, tmp_path, table)).left_out["missing files"] == [f"test/images/{NAMES[1]}"]
+
+
+def test_the_suggested_columns_can_be_typed(stored, tmp_path):
+    table = with_names(["Weight, kg", "Size [cm]"], NUMBERS)
+    with pytest.raises(UserError) as refusal:
+        opened(config_for(stored, tmp_path, table, "train.task=regress"))
+    (suggested,) = shlex.split(str(refusal.value).partition("list several: ")[2].removesuffix("."))
+    assert opened(config_for(stored, tmp_path, table, "train.task=regress", suggested)).classes == (
+        "Weight, kg",
+        "Size [cm]",
+    )
 
 
 def test_labels_parted_by_spaces(stored, tmp_path):
@@ -216,6 +281,10 @@ REGRESS, MULTILABEL = "train.task=regress", "train.task=multilabel"
     [
         (with_names(["breed", "colour"], ["ab"] * 4), (), r"'breed', 'colour'.*data\.label_column=breed"),
         (with_names(["x", "y"], NUMBERS), (REGRESS,), r"data\.label_column=\[x,y\]"),
+        (with_names(["findings", "male"], [["a|b", 0], ["a", 1]] * 2), (MULTILABEL,), "not plain"),
+        (with_names(["a", "b"], [[0, -1], [1, -1], [1, 1], [0, -1]]), (MULTILABEL,), r"line 2 .* '-1'"),
+        (with_names(["patient_id", "weight"], [[7, "3.5 kg"]] * 4), (REGRESS,), r"'3\.5 kg'"),
+        (with_names(["index", "price"], [[7, "$3.5"]] * 4), (REGRESS,), r"'\$3\.5'"),
         (PLAIN, ("data.label_column=kind",), r"data\.label_column: .* no column 'kind'"),
         (PLAIN + f"{ROWS[0][0]},NA,train\n", (), r"line 26 .* 'NA', but line 2 gives it '007'"),
         (PLAIN.replace("café au", "café, au"), (), r"line 3 .* more cells"),

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from xbench import Run, UserError, fit, load_config
 from xbench.cli import main
 from xbench.compare.diff import diff
 from xbench.compare.report.page import render
+from xbench.compare.sweep import plan_sweep
 from xbench.rundir.identity import recipe_hash
 from xbench.rundir.run import read_lines
 
@@ -48,6 +50,10 @@ def test_a_released_finetune_resumes_by_the_same_command_with_its_own_batches(tm
     monkeypatch.chdir(tmp_path)
     released_finetune.write_photos(tmp_path / "photos")
     shutil.copytree(FIXTURES / "run-v1-finetune", tmp_path / "run")
+    assert load_config("run").data.labels == "folders"
+    shutil.copytree("run", "sweep/base/seed-0")
+    jobs = plan_sweep("finetune", ["data.root=photos"], [], "2", Path("sweep"))
+    assert {"data.max_side=null", "data.val_fraction=null", "data.labels=folders"} < set(jobs[1].arguments)
     assert main([*released_finetune.COMMAND, "data.max_side=256", "data.labels=folders"]) == 2
     assert "data.max_side: None -> 256" in capsys.readouterr().err
     for last in (["train.stop_at_step=3"], [], []):  # each resume rewrites config.yaml

@@ -3,12 +3,15 @@
 import argparse
 import json
 import re
+import shlex
 import sys
+from collections.abc import Iterator
 
 from xbench.cli.options import add_json_argument
 from xbench.config.paths import expand_home
 from xbench.config.schema import TASK_LOSSES, DataConfig
 from xbench.data.pack import find_splits, write_pack
+from xbench.data.sources.root import VAL_NAMES
 from xbench.errors import UserError
 from xbench.words import as_line
 
@@ -54,15 +57,24 @@ def run(args: argparse.Namespace) -> int:
         return 0
     for name, counts in summary.items():
         print("{}: {images:,} images of {classes:,} classes in {shards:,} shard(s)".format(name, **counts))
-    needs = [f"train.task={args.task}"] * (args.task != "classify") + ["data.val_fraction=0.1"] * (
-        [*splits] == ["train"]
-    )
-    print(f"Use it with {' '.join([f'data.root={destination}', *needs])}")
+    print(f"Use it with {shlex.join([f'data.root={destination}', *_settings_for(list(splits), args.task)])}")
     return 0
+
+
+def _settings_for(splits: list[str], task: str) -> Iterator[str]:
+    if task != "classify":
+        yield f"train.task={task}"
+    if splits == ["train"]:
+        yield "data.val_fraction=0.1"
+    others = [name for name in splits if name not in ("train", *VAL_NAMES)]
+    if others and "train" not in splits:
+        yield f"data.train_split={others.pop(0)}"
+    if others and not set(splits) & set(VAL_NAMES):
+        yield f"data.val_split={others[0]}"
 
 
 def _with_flags(message: str) -> str:
     """Messages name the config's keys, for which this command has flags."""
     flags = {f"data.{key}": f"--{key.replace('_', '-')}" for key in _TABLE_KEYS} | {"train.task": "--task"}
-    message = re.sub(r"data\.label_column=\[(.*?),(.*?)\]", r"--label-column=\1' '--label-column=\2", message)
+    message = re.sub(r", or list several: .*", ", and repeat that flag for several.", message)
     return re.sub("|".join(rf"{re.escape(key)}\b" for key in flags), lambda key: flags[key[0]], message)

@@ -4,12 +4,16 @@ import hashlib
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
 from xbench.config import Config, load_config
+from xbench.config.stored import is_run
 from xbench.errors import UserError
+from xbench.rundir import Run
+from xbench.train.as_begun import as_overrides, changes_to_resume
 from xbench.train.parts import Parts
 from xbench.train.trainer import checked
 
@@ -41,12 +45,25 @@ def plan_sweep(
         raise UserError(f"this sweep has {count:,} runs, above the limit of {MAX_RUNS:,}; shorten --grid or --seeds")
     cells = list(product(*axes))
     _check_cells(config, overrides, cells)
+    overrides = [*overrides, *_as_begun(config, [*overrides, *cells[0]], folder)]
     jobs = []
     for seed, cell in product(seed_list, cells):
         run_dir = folder / _folder_name(cell) / f"seed-{seed}"
         arguments = (f"--config={config or 'demo'}", *overrides, *cell, f"seed={seed}", f"run.dir={run_dir}")
         jobs.append(Job(" ".join(cell), seed, run_dir, arguments))
     return jobs
+
+
+def _as_begun(config: str | None, overrides: Sequence[str], folder: Path) -> list[str]:
+    """New runs join those that an earlier release has left in the folder, with the recipe that those had."""
+    oldest = min(filter(is_run, [*folder.glob("seed-*"), *folder.glob("*/seed-*")]), key=_started, default=None)
+    return as_overrides(changes_to_resume(load_config(config, [*overrides, f"run.dir={oldest}"]))) if oldest else []
+
+
+def _started(run_dir: Path) -> str:
+    with suppress(UserError):  # its own job will say what is wrong with it
+        return Run.open(run_dir).legs[0]["started"]
+    return "unknown"
 
 
 def _axes(grid: Sequence[str], overrides: Sequence[str]) -> list[list[str]]:

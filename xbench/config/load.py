@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from xbench.config.checks import check
 from xbench.config.paths import expand_home
 from xbench.config.schema import SETTINGS, TASK_LOSSES, Config, flatten
-from xbench.config.stored import CONFIG, is_run, read_manifest
+from xbench.config.stored import BY_FOLDERS, CONFIG, has_metadata, is_run, read_manifest
 from xbench.errors import UserError, did_you_mean
 
 RECIPES = Path(__file__).parents[1] / "configs"
@@ -117,6 +117,9 @@ def _layers(path: Path, children: tuple[Path, ...]) -> Iterator[tuple[Path, dict
         )
     if path.name == CONFIG and _had_own_model(path.parent) and isinstance(content.get("run"), dict):
         content["run"].setdefault("own_parts", ["model"])
+    data = content.get("data") if path.name == CONFIG and is_run(path.parent) else None
+    if isinstance(data, dict) and "labels" not in data and has_metadata(data.get("root")):
+        data["labels"] = BY_FOLDERS
     parents = content.pop("extends", [])
     if parents in (None, ""):
         raise UserError(f"{path}: `extends` is empty; name a recipe or a file, or remove the line")

@@ -141,7 +141,7 @@ class Plan:
             contents += f" with {counted(self.classes, 'number')} each"
         elif self.classes:
             contents += f" in {counted(self.classes, 'class', 'classes')}"
-        where = f"your own {own['data']}" if "data" in own else data.root or "no data.root"
+        where = f"your own {own['data']}" if "data" in own else data.root or data.labels or "no data.root"
         text = f"{where}: {contents}; {data.image_size} px"
         text += f" by your own transform {own['transform']}" if "transform" in own else ""
         if not self.crops_for_evaluation:

@@ -33,6 +33,7 @@ TASK_LOSSES = {"classify": ("ce", "bce"), "multilabel": ("bce",), "regress": ("m
 #: What a script can give `fit` in place of settings. `data` is `train_set` and `val_set`.
 PARTS = ("model", "data", "loss", "task", "transform")
 EVALUATED_PARTS = ("model", "data", "task")
+_READS_THE_TABLE = "harmless only if it gives the same images and labels, which the runs' data fingerprints show"
 MODEL, LOSS, TRANSFORM = ("model",), ("loss", "task"), ("transform",)
 
 
@@ -111,7 +112,9 @@ class DataConfig:
     )
     train_split: str = execution("train", "Name of the training split under `data.root`.", locates_data=True)
     val_split: str | None = execution(
-        None, "Name of the evaluation split. Unset: `val` or `validation`.", locates_data=True
+        None,
+        "Name of the evaluation split, or beside `data.labels` its own table. Unset: `val`, `validation` or `valid`.",
+        locates_data=True,
     )
     val_fraction: float | None = recipe(
         None,
@@ -125,19 +128,33 @@ class DataConfig:
         "A table of images and their labels: CSV, TSV, JSON Lines or Parquet. Its contents are recipe.",
         per_node=True,
         locates_data=True,
+        caveat=_READS_THE_TABLE,
         is_path=True,
     )
     image_column: str | None = execution(
-        None, "The table's column of file names. Unset: found by its header or its contents.", locates_data=True
+        None,
+        "The table's column of file names. Unset: found by its header or its contents.",
+        locates_data=True,
+        caveat=_READS_THE_TABLE,
     )
     label_column: Any = execution(
-        None, "The table's column of labels, or a list of columns. Unset: found if plain.", NAMES, locates_data=True
+        None,
+        "The table's column of labels, or a list of columns. Unset: found if plain.",
+        NAMES,
+        locates_data=True,
+        caveat=_READS_THE_TABLE,
     )
     split_column: str | None = execution(
-        None, "The table's column that names each image's split. Unset: `split`, if it has one.", locates_data=True
+        None,
+        "The table's column that names each image's split. Unset: `split`, if it has one.",
+        locates_data=True,
+        caveat=_READS_THE_TABLE,
     )
     label_separator: str | None = execution(
-        None, "What parts several labels in one cell. Unset: found if plain.", locates_data=True
+        None,
+        "What parts several labels in one cell. Unset: found if plain.",
+        locates_data=True,
+        caveat=_READS_THE_TABLE,
     )
     class_map: str | None = execution(
         None, "Text file of class names, one a line, in label order.", per_node=True, locates_data=True, is_path=True

@@ -8,6 +8,7 @@ import numpy as np
 
 from xbench.data.overlap import MOST_READS, overlap_notes
 from xbench.data.sources.base import Source
+from xbench.data.sources.index import IndexedSource
 from xbench.data.sources.items import ItemSource
 from xbench.words import counted, first_few
 
@@ -23,6 +24,10 @@ def data_notes(train: Source, val: Source | None, most_reads: float = MOST_READS
 
 def _class_notes(source: Source) -> Iterator[str]:
     """Signs that the labels were not read as they were meant."""
+    if isinstance(source, IndexedSource) and source.index.task == "multilabel":
+        everywhere = [source.classes[label] for label in np.flatnonzero(source.targets.all(0)).tolist()]
+        if everywhere:
+            yield f"warning: every training image has the label {first_few(everywhere)}, so its score says nothing"
     if not _has_one_class_an_image(source):
         return
     counts = np.bincount(source.labels)

@@ -23,7 +23,7 @@ _NAME_BYTES = 12  # from the end
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def overlap_notes(train: Source, val: Source | None, most_reads: float = MOST_READS) -> list[str]:
+def overlap_notes(train: Source, val: Source | None, most_reads: float = MOST_READS, advice: str = "") -> list[str]:
     """A warning if the splits share files with the same bytes.
 
     Files that share a size with one of the other split are compared. If that takes more than `most_reads` files, or
@@ -44,7 +44,7 @@ def overlap_notes(train: Source, val: Source | None, most_reads: float = MOST_RE
     if not shared:
         return []
     index, twin = shared[0]
-    advice = (
+    advice = advice or (
         "Remove the copies"
         if val.is_held_out
         else "Look for a link or a copy that leads from one split into the other, and check data.train_split and "

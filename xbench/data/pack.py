@@ -23,7 +23,7 @@ from xbench.data.sources.base import Target
 from xbench.data.sources.index import Entry, Index, IndexedSource, checksum_of, in_canonical_order
 from xbench.data.sources.listing import has_subfolders
 from xbench.data.sources.parquet import ParquetSplit, find_parquet
-from xbench.data.sources.root import VAL_NAMES, Root
+from xbench.data.sources.root import THE_ROOT_ITSELF, VAL_NAMES, Root
 from xbench.data.sources.shards import INFO, PACK_PREFIX, PACK_VERSION, index_name
 from xbench.data.stand_ins import cannot_read, load_sample
 from xbench.errors import RunError, UserError
@@ -46,20 +46,23 @@ class Unpacked:
 
 def find_splits(data: DataConfig, names: Sequence[str], task: str = "classify") -> dict[str, Unpacked]:
     """The named splits of `data.root`, or with no names the usual ones that are there. Unsplit images are `train`."""
-    if own_names := [name for name in names if name not in ("train", *VAL_NAMES)]:
-        data = replace(data, train_split=own_names[0])  # so that the root is not taken for one folder of classes
+    if list(names) == [THE_ROOT_ITSELF]:
+        data, names = replace(data, train_split=THE_ROOT_ITSELF), ["train"]
+    elif names:
+        data = replace(data, train_split=names[0], val_split=names[1] if len(names) > 1 else None)
     root, splits = Root(data, task, relist=True), {}
     for name in names or ("train", *VAL_NAMES):
         if Path(name).name != name:
             raise UserError(f"--split {name}: give a name inside {data.root}, not a path.")
         if split := patiently(partial(_find, root, data, task, name), RunConfig.retry_seconds):
-            splits[name] = split
+            unused = root.unused(names or ("train", *VAL_NAMES)) if root.table else ()
+            splits[name] = replace(split, notes=[*split.notes, *(f"{note}; --split takes one" for note in unused)])
         elif names:
             raise UserError(f"{data.root} has no class folders, table rows or Parquet files of a split named {name}.")
     if not splits:
         raise UserError(
             f"{data.root} has no class folders, and no train, val or validation split. "
-            "Give the folder above them, or use --split or --labels."
+            "Give the folder above them, or use --split or --labels. If its folders are the classes, use --split ."
         )
     return splits
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from xbench.config import dump_config
 from xbench.config.plan import Plan
 from xbench.config.schema import Config, flatten
+from xbench.config.stored import BY_FOLDERS
 from xbench.errors import RunError
 from xbench.files import write_atomically
 from xbench.metrics import Metric
@@ -215,4 +216,4 @@ def _portable(config: Config) -> Config:
 
 
 def _absolute(path: str | None) -> str | None:
-    return str(Path(path).absolute()) if path and path not in ("demo", "folders") and Path(path).exists() else path
+    return str(Path(path).absolute()) if path and path not in ("demo", BY_FOLDERS) and Path(path).exists() else path

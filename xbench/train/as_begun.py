@@ -7,8 +7,7 @@ from xbench.config import Config, load_config, override
 from xbench.config.load import RECIPES
 from xbench.config.paths import expand_home
 from xbench.config.schema import SETTINGS
-from xbench.config.stored import MANIFEST, is_run
-from xbench.data.sources.root import BY_FOLDERS, METADATA
+from xbench.config.stored import BY_FOLDERS, MANIFEST, has_metadata, is_run
 from xbench.rundir import Run
 from xbench.rundir.claim import restart_folder
 from xbench.rundir.disk import read_patiently
@@ -32,12 +31,10 @@ def changes_to_resume(config: Config) -> dict[str, Any]:
     run = Run.open(folder)
     if _CAME_WITH_THEM in run.legs[0]["execution"]:
         return {}
-    if config.data.labels is None and _has_metadata(config):
+    if config.data.labels is None and has_metadata(config.data.root):
         changes["data.labels"] = BY_FOLDERS
     return changes
 
 
-def _has_metadata(config: Config) -> bool:
-    """Such a run took its labels from the folders, whatever lay beside them."""
-    root = config.data.root
-    return root is not None and any(any(expand_home(root).glob(f"*/{name}")) for name in METADATA)
+def as_overrides(changes: dict[str, Any]) -> list[str]:
+    return [f"{key}={value or 'null'}" for key, value in changes.items()]

@@ -30,6 +30,7 @@ from xbench.train.splits import open_dataset
 from xbench.train.task_checks import logit_heads
 from xbench.train.trainer import Trainer
 from xbench.train.trial import check_outputs, feed_for_own_task, try_blank_evaluation
+from xbench.words import as_line
 
 _DEFAULT_BATCH = 64
 
@@ -108,7 +109,7 @@ assess = evaluate  # its released name
 
 def _note(messages: Sequence[str], is_main: bool) -> None:
     for message in messages if is_main else ():
-        print(f"note: {message}", file=sys.stderr)
+        print(as_line(message), file=sys.stderr)
 
 
 def _warn(messages: Sequence[str], is_main: bool) -> None:

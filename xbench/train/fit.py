@@ -22,6 +22,7 @@ from xbench.rundir.run import EVALS, WEIGHTS, Line, read_lines
 from xbench.rundir.weights import read_run_weights
 from xbench.rundir.writer import RunWriter, new_leg
 from xbench.tasks import Loss, Task
+from xbench.train.as_begun import as_overrides
 from xbench.train.interrupt import StopRequest, stop_requests
 from xbench.train.loop import Loop
 from xbench.train.observers import Observer, Start
@@ -145,7 +146,7 @@ def _train_leg(
     if claimed.checkpoint:
         _announce_resume(claimed, trainer.plan, display)
         if trainer.as_begun:
-            settings = " ".join(f"{key}={value or 'null'}" for key, value in trainer.as_begun.items())
+            settings = " ".join(as_overrides(trainer.as_begun))
             display.say(f"the run is older than these keys, so it goes on as it began, with {settings}")
     request = StopRequest()
     writer = _open_writer(trainer, claimed, first, timm_model, request) if world.is_main else None

@@ -6,13 +6,14 @@ from typing import Literal
 
 from xbench.config.paths import expand_home
 from xbench.config.schema import DataConfig
+from xbench.config.stored import BY_FOLDERS
 from xbench.data.sources.base import Source
 from xbench.data.sources.class_map import read_class_map
 from xbench.data.sources.demo import DemoSource
 from xbench.data.sources.holdout import held_out
 from xbench.data.sources.index import IndexedSource
 from xbench.data.sources.listing import mapped_if_large
-from xbench.data.sources.root import BY_FOLDERS, VAL_NAMES, Root
+from xbench.data.sources.root import VAL_NAMES, Root
 from xbench.errors import UserError
 from xbench.words import counted
 
@@ -77,8 +78,8 @@ def _training(root: Root, data: DataConfig) -> IndexedSource:
     source = _all_for_training(root, data)
     if data.val_fraction and not _has_validation(root, data):
         return _side_of_hold_out(root, data, source, "train")
-    if root.table and (unused := root.unused([data.train_split, *_val_names(data)])):
-        source.notes += (f"{root.table.path} has other splits, which are not used: {', '.join(unused[:6])}",)
+    if root.table:
+        root.notes.update(root.unused([data.train_split, *_val_names(data)]))
     return source
 
 
@@ -135,6 +136,5 @@ def _side_of_hold_out(root: Root, data: DataConfig, whole: IndexedSource, side: 
         f"there is no validation split, so data.val_fraction holds out {100 * data.val_fraction:g}%: "
         f"{held.sum():,} of {counted(len(held), 'image')}, chosen by their names",
     )
-    if unused := root.unused([data.train_split]):
-        source.notes += (f"{', '.join(unused[:6])} is not used; data.val_split can name it for evaluation",)
+    root.notes.update(root.unused([data.train_split]))
     return source

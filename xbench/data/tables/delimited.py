@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from xbench.data.decode import EXTENSIONS
-from xbench.data.tables.table import IMAGE_HEADERS, Row, Table, plain, tidy
+from xbench.data.tables.table import FILE_HEADERS, ID_HEADERS, Row, Table, plain, tidy
 from xbench.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _SAMPLED_CHARACTERS = 2**18
 _SAMPLED_ROWS = 100
 _MOST_ROWS_ABOVE_DATA = 20
-_KNOWN_HEADERS = set(chain(*IMAGE_HEADERS))
+_KNOWN_HEADERS = set(chain(*FILE_HEADERS, ID_HEADERS))
 
 
 def parse_delimited(path: Path, text: str) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a cell may hold a mask
     delimiter = max(_DELIMITERS, key=lambda delimiter: _regularity(text[:_SAMPLED_CHARACTERS], delimiter))
     rows: list[Any] = []
     try:
@@ -49,7 +50,10 @@ def _filled_rows(text: str, delimiter: str) -> Iterator[Any]:
 
 
 def _regularity(sample: str, delimiter: str) -> tuple[int, int, int]:
-    """How well the delimiter cuts the rows. `csv.Sniffer` is misled by a title, and by lists inside cells."""
+    """Rows of the commonest width; to break a tie, cells that are file names or known headers; then that width.
+
+    `csv.Sniffer` is misled by a title, and by lists inside cells.
+    """
     rows: list[Any] = []
     with suppress(csv.Error):  # the wrong delimiter, or the sample's end
         rows.extend(row.cells for row in islice(_filled_rows(sample, delimiter), _SAMPLED_ROWS))
@@ -67,17 +71,24 @@ def _header_and_body(rows: list[Any]) -> tuple[list[str], list[Row]]:
     filled = [sum(map(bool, row.cells)) for row in top]
 
     def likeness(number: int) -> tuple[bool, int, int]:
+        """A known header counts most, unless the row is as bare as a title; then fullness, then nearness."""
         is_known = any(plain(cell) in _KNOWN_HEADERS for cell in top[number].cells)
+        is_full_enough = filled[number] >= max(min(2, filled[-1]), max(filled) / 2)
         nearness = -number if data_start is None else number
-        return is_known and filled[number] >= max(min(2, filled[-1]), max(filled) / 2), filled[number], nearness
+        return is_known and is_full_enough, filled[number], nearness
 
     header = max(range(len(top) if data_start is None else data_start), key=likeness, default=None)
-    if data_start is not None and (header is None or filled[header] < min(2, filled[data_start])):
+    if data_start is not None and (header is None or _is_title(top[header], top[data_start])):
         width = Counter(len(row.cells) for row in top[data_start:]).most_common(1)[0][0]
         return [str(number + 1) for number in range(width)], rows[data_start:]
     assert header is not None
     names = ["" if name.startswith("Unnamed: ") else name for name in top[header].cells]
     return names, rows[header + 1 :]
+
+
+def _is_title(row: Row, first_of_data: Row) -> bool:
+    """pandas leaves the header of its index empty, so a header's only name may stand in the second cell."""
+    return not any(row.cells[1:]) and sum(map(bool, first_of_data.cells)) > 1
 
 
 def _is_file_name(cell: str) -> bool:

@@ -10,11 +10,13 @@ from pathlib import Path
 from xbench.data.decode import EXTENSIONS
 from xbench.data.sources.listing import images_under
 from xbench.data.tables.read import read_table
-from xbench.data.tables.table import IMAGE_HEADERS, Cell, Table, tidy
+from xbench.data.tables.splits import SPLIT_WORDS
+from xbench.data.tables.table import FILE_HEADERS, ID_HEADERS, Cell, NotALabelTable, Table, tidy
 from xbench.errors import UserError
 from xbench.words import first_few
 
 _SAMPLED_ROWS = 200
+_MOST_CASE_TWINS = 8  # more namesakes are in other folders, and stay ambiguous
 
 
 class Finder:
@@ -26,8 +28,9 @@ class Finder:
         beside_table = os.path.relpath(os.path.realpath(table.parent), self._real)
         self._starts = list(dict.fromkeys([beside_table, "."]))
         self._by_path: dict[str, list[str]] = defaultdict(list)
-        for path in paths:
-            for spelling in (tidy(path), _stem(tidy(path))):
+        self._paths = list(paths)
+        for path in self._paths:
+            for spelling in _spellings(path):
                 self._by_path[spelling].append(path)
 
     def matches(self, cell: Cell) -> list[str]:
@@ -43,26 +46,41 @@ class Finder:
         for path in paths:  # outside the folder, or without an image's extension
             if os.path.isfile(posixpath.join(self._real, path)):
                 return [os.path.relpath(posixpath.join(self._real, path), self._real)]
-        return self._by_ending(name) or self._by_ending(name.removeprefix(f"{os.path.basename(self._real)}/"))
+        return self._by_ending(name) or self._without_first_folders(name)
 
     def _by_ending(self, name: str) -> list[str]:
-        namesakes = self._by_file_name.get(_stem(posixpath.basename(name)).casefold(), [])
-        for spelt in (str, str.casefold):  # Windows and macOS ignore the case
-            ending = spelt(f"/{name}")
-            if found := [
-                path
-                for path, tidied in namesakes
-                if spelt(f"/{tidied}").endswith(ending) or spelt(f"/{_stem(tidied)}").endswith(ending)
-            ]:
+        """Windows and macOS ignore the case, but a file that has it right comes first."""
+        found = self._endings.get(name.casefold(), [])
+        if 1 < len(found) <= _MOST_CASE_TWINS:
+            exact = [p for p in found if any(f"/{s}".endswith(f"/{name}") for s in _spellings(p))]
+            return exact or found
+        return found
+
+    @cached_property
+    def _endings(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for path in self._paths:
+            for spelling in _spellings(path):
+                parts = spelling.casefold().split("/")
+                for start in range(len(parts)):
+                    files["/".join(parts[start:])].append(path)
+        return files
+
+    def _without_first_folders(self, name: str) -> list[str]:
+        """For a path from above this folder, or of another machine. `test/1.jpg` must not become `train/1.jpg`."""
+        parts, own_name = name.split("/"), os.path.basename(self._real)
+        for start in range(1, len(parts)):
+            dropped, rest = parts[start - 1], parts[start:]
+            if dropped != own_name and dropped.casefold() in SPLIT_WORDS:
+                break
+            is_telling = dropped == own_name or len(rest) > 1 or name.startswith("/") or ":" in parts[0]
+            if is_telling and (found := self._by_path.get("/".join(rest))):
                 return found
         return []
 
-    @cached_property
-    def _by_file_name(self) -> dict[str, list[tuple[str, str]]]:
-        files = defaultdict(list)
-        for path in dict.fromkeys(path for paths in self._by_path.values() for path in paths):
-            files[_stem(posixpath.basename(tidy(path))).casefold()].append((path, tidy(path)))
-        return files
+
+def _spellings(path: str) -> tuple[str, str]:
+    return tidy(path), _stem(tidy(path))
 
 
 def _stem(name: str) -> str:
@@ -74,21 +92,23 @@ def image_column(table: Table, given: str | None, matches: Callable[[Cell], Sequ
     if given is not None:
         return table.column(given, "data.image_column")
     sample = table.rows[:: max(1, len(table.rows) // _SAMPLED_ROWS)]
-    values = {column: {str(row.cells[column]) for row in sample} for column in table.named_columns}
-    for headers in IMAGE_HEADERS[:2]:  # spares the search for other columns' values
+    values = {column: {str(row.cells[column]) for row in sample} for column in range(len(table.columns))}
+    for headers in FILE_HEADERS:  # spares the search for other columns' values
         called = table.called(headers, table.named_columns)
         if len(called) == 1 and any(map(matches, values[called[0]])):
             return called[0]
     found = {column: sum(bool(matches(value)) for value in values[column]) for column in values}
+    if any(found[column] for column in table.named_columns):  # or else pandas' index may hold the names
+        found = {column: found[column] for column in table.named_columns}
     naming = [column for column in found if found[column] and 2 * found[column] > max(found.values())]
     if not naming:
         first = [str(cell) for cell in table.rows[0].cells]
-        raise UserError(
+        raise NotALabelTable(
             f"No column of {table.path} names a file in {where}. Its columns are {table.listing()}, and its first "
             f"row is {first_few(first)}. Give the folder of the images as data.root."
         )
     with_extension = [column for column in naming if any(_stem(value) != value for value in values[column])]
-    likely = with_extension or table.called(IMAGE_HEADERS[-1], naming) or naming
+    likely = with_extension or table.called(ID_HEADERS, naming) or naming
     if len(likely) > 1:
         raise UserError(
             f"{table.path} names files in the columns {table.listing(likely)}. Choose one with data.image_column."

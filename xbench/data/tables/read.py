@@ -1,6 +1,7 @@
 """Reading a table from CSV, TSV, JSON Lines or Parquet."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from xbench.data.tables.table import Cell, Row, Table, tidy
 from xbench.errors import ReadFailed, UserError
 
 MAX_BYTES = 2**30
+_PANDAS_INDEX = "__index_level_"
 _DELIMITED, _JSON_LINES, _PARQUET = (".csv", ".tsv", ".tab", ".txt"), (".jsonl", ".ndjson"), (".parquet",)
 
 
@@ -64,12 +66,11 @@ def _parquet(path: Path) -> Table:
     with opened_parquet(path) as file:
         names = [field.name for field in file.schema_arrow if "binary" not in str(field.type)]
         holds_images = len(names) < len(file.schema_arrow)
-        names = [name for name in names if not name.startswith("__index_level_")]  # pandas' row numbers
         columns = [column.to_pylist() for column in file.read(names).columns]
     if holds_images and len(names) < 2:
         raise UserError(f"{path} holds the images themselves. Run `xbench pack {path.parent} NEW` and use NEW.")
     rows = [Row(number, list(map(_cell, values))) for number, values in enumerate(zip(*columns, strict=True), 1)]
-    return Table(path, list(map(tidy, names)), rows, "row")
+    return Table(path, ["" if name.startswith(_PANDAS_INDEX) else tidy(name) for name in names], rows, "row")
 
 
 def _cell(value: Any) -> Cell:
@@ -77,4 +78,5 @@ def _cell(value: Any) -> Cell:
 
 
 def _text(value: Any) -> str:
-    return "" if value is None else tidy(str(value))
+    is_empty = value is None or (isinstance(value, float) and math.isnan(value))  # pandas' empty cell
+    return "" if is_empty else tidy(str(value))

@@ -2,7 +2,7 @@
 
 import io
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from xbench.data.tables.read import read_table
 from xbench.data.tables.table import Row, Table, tidy
 from xbench.errors import UserError
 
-KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
+_KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 _KAGGLE_LABELS = "LOC_val_solution.csv"
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _DEVKIT_FILES = ("data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt")
@@ -25,20 +25,33 @@ def validation_table(folder: Path) -> Table | None:
     if inside == ["images"] and (folder / _TINY_LABELS).is_file() and not subfolders_of(folder / "images"):
         table = read_table(folder / _TINY_LABELS)
         return _table(table.path, [Row(row.line, row.cells[:2]) for row in table.rows])
-    if inside or next(folder.glob("ILSVRC2012_val_*"), None) is None:
+    if inside or not _is_imagenets(folder):
         return None
+    labels = imagenet_labels(folder)
+    if labels is None:
+        raise UserError(
+            f"{folder} is ImageNet's validation folder, whose labels come separately. "
+            f"Put {_DEVKIT}.tar.gz or Kaggle's {_KAGGLE_LABELS} in {folder.absolute().parent}."
+        )
+    return _from_kaggle(labels) if labels.name == _KAGGLE_LABELS else _from_devkit(labels)
+
+
+def imagenet_labels(folder: Path) -> Path | None:
+    """Their file, if this is ImageNet's validation folder."""
     above = folder.absolute().parent
-    homes = [folder, above, *([above.parents[2]] if above.match(KAGGLE_IMAGES) else [])]
-    for home in homes:
-        if (home / _KAGGLE_LABELS).is_file():
-            return _from_kaggle(home / _KAGGLE_LABELS)
-        for devkit in (home / _DEVKIT, home / f"{_DEVKIT}.tar.gz"):
-            if devkit.exists():
-                return _from_devkit(devkit)
-    raise UserError(
-        f"{folder} is ImageNet's validation folder, whose labels come separately. "
-        f"Put {_DEVKIT}.tar.gz or Kaggle's {_KAGGLE_LABELS} in {above}."
-    )
+    homes = [folder, above, *([above.parents[2]] if above.match(_KAGGLE_IMAGES) else [])]
+    files = (home / name for home in homes for name in (_KAGGLE_LABELS, _DEVKIT, f"{_DEVKIT}.tar.gz"))
+    return next((file for file in files if file.exists()), None) if _is_imagenets(folder) else None
+
+
+def _is_imagenets(folder: Path) -> bool:
+    return any(folder.glob("ILSVRC2012_val_*"))
+
+
+def home_of_splits(root: Path, names: Sequence[str]) -> Path:
+    """Kaggle's ImageNet has them three folders down."""
+    is_kaggles = (root / _KAGGLE_IMAGES).is_dir() and not any((root / name).exists() for name in names)
+    return root / _KAGGLE_IMAGES if is_kaggles else root
 
 
 def _from_kaggle(path: Path) -> Table:

@@ -12,11 +12,15 @@ from xbench.errors import UserError
 Cell = str | list[str]
 
 #: What people call a column of file names, as `plain` spells it. Earlier groups are surer.
-IMAGE_HEADERS = (
+FILE_HEADERS = (
     ("filename", "filepath", "imagepath", "imagefile", "imagename", "imgpath", "imgname", "fname"),
     ("image", "file", "path", "img", "photo", "picture"),
-    ("imageid", "imgid", "id", "name"),
 )
+ID_HEADERS = ("imageid", "imgid", "id", "name")
+
+
+class NotALabelTable(UserError):
+    """No column names the images, or none is plainly that of their labels."""
 
 
 class Row(NamedTuple):
@@ -48,8 +52,12 @@ class Table:
     def called(self, headers: tuple[str, ...], among: list[int]) -> list[int]:
         return [column for column in among if plain(self.columns[column]) in headers]
 
+    def is_filled(self, column: int) -> bool:
+        return any(row.cells[column] for row in self.rows)
+
     def listing(self, columns: list[int] | None = None) -> str:
-        names = [repr(self.columns[column]) for column in (self.named_columns if columns is None else columns)]
+        chosen = self.named_columns if columns is None else columns
+        names = [repr(self.columns[column]) if self.columns[column] else f"column {column + 1}" for column in chosen]
         return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
 
     def at(self, row: Row) -> str:

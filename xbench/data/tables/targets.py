@@ -3,19 +3,21 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from xbench.config.schema import DataConfig
 from xbench.data.sources.index import natural_key
-from xbench.data.tables.columns import flag, not_a_flag
+from xbench.data.tables.columns import LABEL_HEADERS, flag, not_a_flag
 from xbench.data.tables.table import Cell, Row, Table, tidy
 from xbench.errors import UserError
 
 _SEPARATORS = ";|,"
 _NAMED_SEPARATORS = {"space": " ", "comma": ",", "tab": "\t"}
-_WRITTEN_LIST = re.compile(r"\[(.*)\]", re.DOTALL)  # as pandas writes a list into a cell
-_LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s][^,]*)""")
+_WRITTEN_LIST = re.compile(r"[\[({](.*)[\])}]", re.DOTALL)
+_QUOTED = re.compile(r"""(?<!\w)(?:'([^']*)'|"([^"]*)")""")
+_WHOLE_AS_FLOAT = re.compile(r"-?[0-9]+\.0")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(e[-+]?[0-9]+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _LARGEST = float(np.finfo(np.float32).max)
@@ -27,13 +29,13 @@ Value = str | frozenset[str] | tuple[float, ...] | None
 @dataclass(frozen=True)
 class Targets:
     values: Sequence[Value]  # one for each row
-    names: list[str] = field(default_factory=list)  # of the columns, where each class or number has one
+    names: list[str] = field(default_factory=list)  # of the classes or the numbers; not for classify
     how: str = ""
 
 
-def read_targets(table: Table, columns: list[int], task: str, separator: str | None, *, in_order: bool) -> Targets:
-    """Unless `in_order`, columns are sorted by name, so that moving one in the table changes nothing."""
-    if not in_order:
+def read_targets(table: Table, columns: list[int], task: str, data: DataConfig) -> Targets:
+    """Columns that no key lists are sorted by name, so that moving one in the table changes nothing."""
+    if data.label_column is None:
         columns = sorted(columns, key=lambda column: natural_key(table.columns[column]))
     names = [table.columns[column] for column in columns]
     if len(set(names)) < len(names):
@@ -42,50 +44,80 @@ def read_targets(table: Table, columns: list[int], task: str, separator: str | N
     if task == "regress":
         return _numbers(table, columns)
     cells = [row.cells[columns[0]] for row in table.rows]
-    is_one_flag = task == "multilabel" and separator is None and all(flag(cell) is not None for cell in cells)
-    if len(columns) > 1 or is_one_flag:
-        has_zeros = any(flag(row.cells[column]) == 0 for row in table.rows for column in columns)
-        sets = [_flagged(table, row, columns, has_zeros) for row in table.rows]
-        targets = Targets(sets, names)
+    is_one_flag = all(flag(cell) is not None for cell in cells) and not table.called(LABEL_HEADERS[0], columns)
+    if len(columns) > 1 or (task == "multilabel" and is_one_flag and data.label_separator is None):
+        targets = Targets(_flagged(table, columns), names)
     elif task == "multilabel":
-        return _label_lists(table, cells, _NAMED_SEPARATORS.get(separator or "", separator))
+        targets = _label_lists(table, columns[0], data.label_separator)
     else:
-        sets = [frozenset(filter(None, cell if isinstance(cell, list) else [cell])) or None for cell in cells]
-        targets = Targets(sets)
+        lists = [cell if isinstance(cell, list) else [cell] for cell in _whole_numbers_restored(cells)]
+        targets = _as_sets(lists, names[0])
     if task == "multilabel":
         return targets
-    return Targets([_only(table, row, labels) for row, labels in zip(table.rows, sets, strict=True)])
+    return Targets([_only(table, row, labels) for row, labels in zip(table.rows, targets.values, strict=True)])
 
 
-def _only(table: Table, row: Row, labels: frozenset[str] | None) -> str | None:
+def _whole_numbers_restored(cells: list[Cell]) -> list[Cell]:
+    """pandas writes a column of whole numbers as `1.0` if it has an empty cell."""
+    if "" in cells and all(_WHOLE_AS_FLOAT.fullmatch(str(cell)) for cell in cells if cell):
+        return [str(cell).removesuffix(".0") for cell in cells]
+    return cells
+
+
+def _only(table: Table, row: Row, labels: Value) -> str | None:
+    assert labels is None or isinstance(labels, frozenset)
     if labels and len(labels) > 1:
         raise UserError(f"{table.at(row)} has several labels, {sorted(labels)}. For that, set train.task=multilabel.")
     return min(labels) if labels else None
 
 
-def _flagged(table: Table, row: Row, columns: list[int], has_zeros: bool) -> frozenset[str] | None:
-    """An empty cell means no in a table without zeros. Beside zeros it may mean unknown."""
-    if has_zeros and not any(row.cells[column] for column in columns):
-        return None
-    for column in columns:
-        if flag(row.cells[column]) is None and (has_zeros or row.cells[column]):
-            raise not_a_flag(table, row, column)
-    return frozenset(table.columns[column] for column in columns if flag(row.cells[column]))
+def _flagged(table: Table, columns: list[int]) -> list[Value]:
+    """A table has one way to say no. Beside zeros, -1 or an empty cell may mean unknown."""
+    flags = [[flag(row.cells[column]) for column in columns] for row in table.rows]
+    no = next((no for no in (0, -1) if any(no in row for row in flags)), None)
+    sets: list[Value] = []
+    for row, its_flags in zip(table.rows, flags, strict=True):
+        if no is not None and not any(row.cells[column] for column in columns):
+            sets.append(None)
+            continue
+        for column, value in zip(columns, its_flags, strict=True):
+            if value not in (1, no) or (value is None and row.cells[column]):
+                raise not_a_flag(table, row, column)
+        sets.append(frozenset(table.columns[c] for c, value in zip(columns, its_flags, strict=True) if value == 1))
+    return sets
 
 
-def _label_lists(table: Table, cells: list[Cell], separator: str | None) -> Targets:
-    lists = [_as_written_list(cell) for cell in cells]
-    texts = [cell for cell in lists if isinstance(cell, str)]
-    separator = separator or _separator_of(table, texts)
-    parted = (cell if isinstance(cell, list) else cell.split(separator) if separator else [cell] for cell in lists)
-    sets = [frozenset(filter(None, map(tidy, labels))) for labels in parted]
-    return Targets(sets, how=f", parted at {separator!r}" if separator and any(texts) else "")
+def _label_lists(table: Table, column: int, separator: str | None) -> Targets:
+    cells = [_as_written_list(row.cells[column]) for row in table.rows]
+    texts = [cell for cell in cells if isinstance(cell, str)]
+    separator = _NAMED_SEPARATORS.get(separator, separator) if separator else _separator_of(table, texts)
+    lists = [cell if isinstance(cell, list) else cell.split(separator) if separator else [cell] for cell in cells]
+    targets = _as_sets([list(map(tidy, labels)) for labels in lists], table.columns[column])
+    return replace(targets, how=f", parted at {separator!r}") if separator and any(texts) else targets
+
+
+def _as_sets(lists: list[list[str]], header: str) -> Targets:
+    """The names are those of the whole table, since a rare label may be in any split."""
+    width = len(lists[0])
+    if width > 1 and all(len(cell) == width and all(flag(item) in (0, 1) for item in cell) for cell in lists):
+        names = [f"{header} {place}" for place in range(width)]
+        sets = [frozenset(name for name, item in zip(names, cell, strict=True) if flag(item)) for cell in lists]
+        return Targets(sets, names, ", as a 0 or 1 for each class")
+    sets = [frozenset(filter(None, labels)) for labels in lists]
+    return Targets(sets, sorted(frozenset().union(*sets), key=natural_key))
 
 
 def _as_written_list(cell: Cell) -> Cell:
-    if isinstance(cell, str) and (written := _WRITTEN_LIST.fullmatch(cell)):
-        return ["".join(groups) for groups in _LIST_ITEM.findall(written[1])]
-    return cell
+    """As Python or NumPy prints a list, a tuple or a set, which is what pandas writes into a cell."""
+    written = _WRITTEN_LIST.fullmatch(cell) if isinstance(cell, str) else None
+    if written is None:
+        return [] if cell == "set()" else cell
+    inside = written[1].strip()
+    if quoted := _QUOTED.findall(inside):
+        return ["".join(groups) for groups in quoted]
+    if "," in inside:
+        return [item.strip() for item in inside.split(",") if item.strip()]
+    return inside.split() if all(not math.isnan(_number(item)) for item in inside.split()) else [inside]
 
 
 def _separator_of(table: Table, cells: list[str]) -> str | None:
@@ -95,7 +127,10 @@ def _separator_of(table: Table, cells: list[str]) -> str | None:
     spaced = sorted(cell for cell in distinct if " " in cell)
     if len(found) == 1 or not (found or spaced):
         return found[0] if found else None
-    if not found and any(word in distinct for cell in spaced for word in cell.split()):
+    if not found and (
+        all(flag(word) in (0, 1) for cell in spaced for word in cell.split())
+        or any(word in distinct for cell in spaced for word in cell.split())
+    ):
         return " "
     holds = " and ".join(map(repr, found)) or f"spaces, as {spaced[0]!r} does"
     raise UserError(
