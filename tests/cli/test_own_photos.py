@@ -111,8 +111,9 @@ def test_eval_scores_the_hold_out_of_the_runs_photos_and_all_of_others(home, tmp
     xbench("pack", home / "new-photos", tmp_path / "pack")
     assert count(f"data.root={tmp_path / 'pack'}")[0] == 6
 
-    (moved / "sea lion/one more.jpg").write_bytes(photo("sea lion", 999))
-    assert "33 of the 37 validation images are also trained on" in count(f"data.root={moved}")[1]
+    for seed in range(900, 904):
+        (moved / f"sea lion/{seed}.jpg").write_bytes(photo("sea lion", seed))
+    assert "33 of the 40 validation images are also trained on" in count(f"data.root={moved}")[1]
     assert "15 of the 18 validation images are also trained on" in count("data.val_fraction=0.5")[1]
 
 
