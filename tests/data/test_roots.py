@@ -125,6 +125,7 @@ def test_classes_may_have_the_names_of_splits(tmp_path):
     [
         (("fit/cat", "fit/dog", "check/cat", "check/dog"), (), "each holds the folders 'cat', 'dog'"),
         (("bus", "train/steam", "train/electric"), (), "images in 'bus' are not used"),
+        (("sample", "test", "train"), (), "'test', 'train' is taken as a class"),
         (("cat", "dog", "val/cat"), ("data.train_split=.",), "'val' is taken as a class"),
     ],
 )

@@ -285,6 +285,8 @@ REGRESS, MULTILABEL = "train.task=regress", "train.task=multilabel"
         (with_names(["a", "b"], [[0, -1], [1, -1], [1, 1], [0, -1]]), (MULTILABEL,), r"line 2 .* '-1'"),
         (with_names(["patient_id", "weight"], [[7, "3.5 kg"]] * 4), (REGRESS,), r"'3\.5 kg'"),
         (with_names(["index", "price"], [[7, "$3.5"]] * 4), (REGRESS,), r"'\$3\.5'"),
+        (with_names(["tags"], [["hot dog"], ["dog"], ["ice cream"], ["dog"]]), (MULTILABEL,), r"data\.label_separator"),
+        (with_names(["label"], [["['a']"], ["['a', 'b']"]] * 2), (), r"line 3 .*train\.task=multilabel"),
         (PLAIN, ("data.label_column=kind",), r"data\.label_column: .* no column 'kind'"),
         (PLAIN + f"{ROWS[0][0]},NA,train\n", (), r"line 26 .* 'NA', but line 2 gives it '007'"),
         (PLAIN.replace("café au", "café, au"), (), r"line 3 .* more cells"),
@@ -322,6 +324,13 @@ def test_what_is_not_plain_is_refused(content, settings, message, stored, tmp_pa
 def test_labels_that_look_misread_get_a_warning(labels, warning, stored, tmp_path):
     source = opened(config_for(stored, tmp_path, with_names(["label"], [[label] for label in labels])))
     assert warning in data_notes(source, None)[-1]
+
+
+def test_labels_that_say_nothing_get_a_warning(stored, tmp_path):
+    captions = delimited([("image", "text"), *((name, f"a photo of {name[:6]}") for name, _, _ in ROWS)])
+    assert "a class of its own" in data_notes(opened(config_for(stored, tmp_path, captions)), None)[-1]
+    tags = config_for(stored, tmp_path, with_names(["tags"], [["a;b"], ["a"]] * 2), MULTILABEL)
+    assert "every training image has the label 'a'," in data_notes(opened(tags), None)[-1]
 
 
 def test_names_that_repeat_between_folders(tmp_path):

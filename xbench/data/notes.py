@@ -13,6 +13,7 @@ from xbench.data.sources.items import ItemSource
 from xbench.words import counted, first_few
 
 _IMBALANCE = 10  # the largest class over the smallest
+_MANY_CLASSES = 10
 _NUMBER = re.compile(r"[-+]?[0-9]*[.,][0-9]+")
 
 
@@ -37,6 +38,8 @@ def _class_notes(source: Source) -> Iterator[str]:
             f"warning: all training images are of a single class, {present[0]!r}, so the accuracy says nothing. "
             "data.root must hold a folder for each class, or data.labels must name a table of labels"
         )
+    if len(present) >= _MANY_CLASSES and np.count_nonzero(counts == 1) > 0.9 * len(source):
+        yield f"warning: nearly every training image is a class of its own, such as {present[0]!r}; check the labels"
     if alike := _spelt_alike(present):
         yield f"warning: {first_few(alike)} are different classes, although they look like one"
     if sum(bool(_NUMBER.fullmatch(name)) for name in present) > len(present) / 2:

@@ -38,7 +38,10 @@ def doubts_about_classes(folder: Path, classes: tuple[str, ...]) -> Iterator[str
     """For a root whose own folders were taken as the classes."""
     inside = {name: subfolders_of(folder / name) for name in subfolders_of(folder)}
     first = next(iter(inside.values()))
-    if splits := [name for name in inside if is_a_split(folder / name)]:
+    named = list(filter(is_named_as_a_split, inside))
+    if tables := [path.name for path in sorted(folder.glob("[!.]*")) if is_table(path) and path.suffix != ".txt"]:
+        yield f"the folders are taken as the classes; if {first_few(tables)} has the labels, give it as data.labels"
+    if splits := [name for name in named if len(named) > 1 or is_a_split(folder / name)]:
         yield f"warning: {first_few(splits)} is taken as a class, but may be a split. If so, move it out of {folder}"
     elif len(classes) == 1 and first:
         yield f"if {classes[0]!r} is the data set and not a class, give {folder / classes[0]} as data.root"

@@ -204,7 +204,7 @@ class Root:
         except LooseImages as error:
             raise UserError(f"{error}{layout.table_hint(*nearby)}") from None
         is_one_flat_class = len(source.classes) == 1 and not has_subfolders(folder / source.classes[0])
-        if is_one_flat_class and (hint := layout.table_hint(*nearby)):
+        if is_one_flat_class and folder != self.folder and (hint := layout.table_hint(*nearby)):
             self.notes.add(f"{folder} was read as class folders.{hint}".removesuffix("."))
         return source
 

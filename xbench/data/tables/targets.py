@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -50,7 +52,8 @@ def read_targets(table: Table, columns: list[int], task: str, data: DataConfig) 
     elif task == "multilabel":
         targets = _label_lists(table, columns[0], data.label_separator)
     else:
-        lists = [cell if isinstance(cell, list) else [cell] for cell in _whole_numbers_restored(cells)]
+        cells = [_as_written_list(cell) if cell[:1] == "[" else cell for cell in _whole_numbers_restored(cells)]
+        lists = [cell if isinstance(cell, list) else [cell] for cell in cells]
         targets = _as_sets(lists, names[0])
     if task == "multilabel":
         return targets
@@ -121,22 +124,29 @@ def _as_written_list(cell: Cell) -> Cell:
 
 
 def _separator_of(table: Table, cells: list[str]) -> str | None:
-    """A space counts only if a word of some cell is all of another cell, since a label may hold spaces too."""
     distinct = set(cells)
     found = [separator for separator in _SEPARATORS if any(separator in cell for cell in distinct)]
     spaced = sorted(cell for cell in distinct if " " in cell)
     if len(found) == 1 or not (found or spaced):
         return found[0] if found else None
-    if not found and (
-        all(flag(word) in (0, 1) for cell in spaced for word in cell.split())
-        or any(word in distinct for cell in spaced for word in cell.split())
-    ):
+    if not found and _are_words_labels(distinct):
         return " "
     holds = " and ".join(map(repr, found)) or f"spaces, as {spaced[0]!r} does"
     raise UserError(
         f"The label cells of {table.path} hold {holds}, so it is not plain where one label ends. "
         "Set data.label_separator, for example to ';' or space."
     )
+
+
+def _are_words_labels(cells: set[str]) -> bool:
+    """Some word of a longer cell must stand alone, and no two may come only together, as in `ice cream`."""
+    phrases = [cell.split() for cell in cells]
+    words = Counter(word for phrase in phrases for word in phrase)
+    pairs = Counter(pair for phrase in phrases for pair in pairwise(phrase))
+    if all(flag(word) in (0, 1) for word in words):
+        return True
+    has_fixed_pair = any(count == words[first] == words[second] for (first, second), count in pairs.items())
+    return any(word in cells for pair in pairs for word in pair) and not has_fixed_pair
 
 
 def _numbers(table: Table, columns: list[int]) -> Targets:
