@@ -1,5 +1,6 @@
 """The two commands that open the README's section on fine-tuning, and `eval` on what they leave."""
 
+import json
 import os
 import re
 import shlex
@@ -12,7 +13,9 @@ from PIL import Image
 from tests.data.support import encoded, picture
 from tests.prediction.support import by_timm, rows_of, xbench
 from tests.support import ROOT, assert_lockstep, in_world, on_xla
-from xbench import Run
+from xbench import Metric, Run, load_config, resolve
+from xbench.model.build import build_model
+from xbench.train.leaderboard import Leaderboard
 
 COLOURS = {"blå bär": (20, 30, 200), "crème brûlée": (230, 200, 90), "sea lion": (20, 160, 60)}
 SMALL = ("model.name=test_resnet", "model.pretrained=false", "data.image_size=32", "data.workers=0", "train.epochs=8")
@@ -143,6 +146,53 @@ def test_a_table_trains_the_other_tasks(task, home, tmp_path):
     found = xbench("predict", tmp_path / "run", home / "new-photos", "device.backend=cpu", "data.workers=0").rows[::2]
     if task == "multilabel":
         assert [row["prediction"] for row in found] == ["B", "B;Accent", ""]
+        assert "no image has the label 'Accent'" in xbench("eval", tmp_path / "run", "data.label_column=[b]").err
+        assert "add train.task=multilabel" in xbench("eval", tmp_path / "run", "--config", "finetune", status=2).err
     else:
         numbers = [[round(float(row[f"prediction_{name}"])) for name in ("B", "Accent")] for row in found]
         assert numbers == [[1, 0], [1, 1], [0, 0]]
+
+
+def test_an_output_never_replaces_a_table_of_labels_or_a_runs_file(home, tmp_path):
+    (table := tmp_path / "labels.csv").write_text("kept")
+    for file, why in ((table, "one of the inputs"), (home / "runs/mine/mistakes.json", "belongs to the run")):
+        content = file.read_bytes()
+        for flag in ("--predictions", "--per-class"):
+            assert why in xbench("eval", home / "runs/mine", f"data.labels={table}", flag, file, status=2).err
+        assert file.read_bytes() == content
+    assert "would hold CSV" in xbench("predict", home / "runs/mine", home, "--out", tmp_path / "p.tsv", status=2).err
+
+
+def test_an_export_of_bare_weights_does_not_claim_a_task(home, tmp_path):
+    shutil.copy(home / "runs/mine/weights.safetensors", tmp_path)
+    xbench("export", tmp_path / "weights.safetensors", "model.name=test_resnet", "--out", tmp_path / "model")
+    assert "task" not in json.loads((tmp_path / "model/config.json").read_text())["xbench"]
+
+
+def test_an_export_keeps_its_head_only_for_its_own_classes(home, tmp_path):
+    xbench("export", home / "runs/mine", "--out", tmp_path / "model")
+    config, exported = (
+        load_config("finetune", [f"model.name=local-dir:{tmp_path / 'model'}"]),
+        Run.open(home / "runs/mine").weights(),
+    )
+    for classes, keeps_head in ((list(COLOURS), True), (list(COLOURS)[::-1], False)):
+        built = build_model(resolve(config), classes)
+        weights = built.module.state_dict()
+        assert [name for name in exported if not weights[name].equal(exported[name])] == (
+            [] if keeps_head else ["fc.bias", "fc.weight"]
+        )
+        assert bool(built.notes) != keeps_head
+
+
+def test_an_export_of_a_model_that_is_published_without_a_head(home, tmp_path):
+    model = "model.name=vit_small_patch14_dinov2", "model.args={depth: 1, embed_dim: 12}", "data.image_size=28"
+    settings = *SMALL, *model, "device.backend=cpu", "train.stop_at_step=1", f"data.root={home / 'photos'}"
+    xbench("train", "--config", "finetune", *settings, f"run.dir={tmp_path / 'run'}")
+    xbench("export", tmp_path / "run", "--out", tmp_path / "model")
+    assert by_timm(tmp_path / "model", [next(home.glob("new-photos/*/*"))])[0].shape == (1, len(COLOURS))
+
+
+def test_of_evaluations_that_tie_the_lower_loss_is_best():
+    board = Leaderboard(Metric("top1"))
+    scores = [(90, 0.1), (100, 0.8), (100, 0.3), (100, 0.3), (100, 0.5), (float("nan"), 0.0)]
+    assert [board.add({"top1": top1, "loss": loss}) for top1, loss in scores] == [True] * 3 + [False] * 3

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from xbench.cli.options import add_weights_arguments, weights_config
+from xbench.cli.options import add_weights_arguments, chosen_weights
 from xbench.config import resolve
 
 
@@ -21,19 +21,24 @@ def run(args: argparse.Namespace) -> int:
     is_onnx_file = has_onnx_name and args.onnx
     if has_onnx_name and not args.onnx:
         print(f"warning: {args.out} will be a folder for timm; for an ONNX file, add --onnx", file=sys.stderr)
-    config = resolve(weights_config(args, needed=("model",)))
+    choice = chosen_weights(args, needed=("model",))
+    if choice.description:
+        print(f"weights: {choice.description}")
+    config = resolve(choice.config)
 
     from xbench.model.export import ONNX_NAME, export_model, export_onnx  # imports torch
     from xbench.model.trained import load_trained
 
     trained = load_trained(config)
     if is_onnx_file:
-        export_onnx(trained, args.out)
+        export_onnx(trained, args.out, knows_task=choice.knows_task)
     else:
-        export_model(trained, args.out, with_onnx=args.onnx)
+        export_model(trained, args.out, with_onnx=args.onnx, knows_task=choice.knows_task)
         print(f"wrote {args.out}; load it with timm.create_model({f'local-dir:{args.out}'!r}, pretrained=True)")
     if args.onnx:
         print(f"wrote {args.out if is_onnx_file else args.out / ONNX_NAME}; onnxruntime gives the model's logits")
+    if not choice.knows_task:
+        print("note: these weights do not say their task, so nor does the export; train.task=... would record it")
     if side := trained.config.data.max_side:
         print(
             f"note: this model's images were first reduced to a shorter side of {side} px (data.max_side), which "

@@ -44,11 +44,3 @@ def chosen_weights(args: argparse.Namespace, needed: tuple[str, ...]) -> Choice:
     has_source = items and ("=" not in items[0] or os.path.exists(items[0]) or items[0].startswith("local-dir:"))
     source = items.pop(0) if has_source else None
     return choose_weights(source, items, recipe=args.config, best=args.best, ema=args.ema, needed=needed)
-
-
-def weights_config(args: argparse.Namespace, needed: tuple[str, ...]) -> Config:
-    """The config of `chosen_weights`, after saying which they are. For a command whose stdout is only messages."""
-    choice = chosen_weights(args, needed)
-    if choice.description:
-        print(f"weights: {choice.description}")
-    return choice.config

@@ -48,7 +48,8 @@ def published_config(name: str, key: str = "model.name") -> dict[str, Any]:
         try:
             return read(model)[0]
         except (OSError, ValueError, KeyError) as error:
-            raise UserError(f"{key}: cannot read the config.json of {name}: {error}") from error
+            fix = f". If the folder lies elsewhere, give it as {key}=local-dir:FOLDER" * (source == "local-dir")
+            raise UserError(f"{key}: cannot read the config.json of {name}: {error}{fix}") from error
     if not timm.is_model(model):
         close = difflib.get_close_matches(model, timm.list_models(), 3)
         hint = did_you_mean(close, "timm.list_models() lists them")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,12 @@ def build_model(config: Config, classes: Sequence[str] | None, *, load: bool = T
     weights = None
     if load and settings.checkpoint:
         weights = read_weights(settings.checkpoint, settings.checkpoint_ema, config.run.retry_seconds)
+    elif load and settings.pretrained:
+        weights = _published_for_other_classes(config, classes, outputs)
     notes = []
 
     def create() -> nn.Module:
-        module = create_timm_model(config, outputs, pretrained=load and settings.pretrained)
+        module = create_timm_model(config, outputs, pretrained=load and settings.pretrained and not weights)
         if settings.sincos_positions:
             _fix_positions(module)
         if weights:
@@ -43,6 +46,17 @@ def build_model(config: Config, classes: Sequence[str] | None, *, load: bool = T
 
     built = build_keyed(create, config.seed)
     return Built(built.module, built.notes + notes)
+
+
+def _published_for_other_classes(config: Config, classes: Sequence[str] | None, outputs: int | None) -> Weights | None:
+    """timm keeps a head of the right size, even if its rows stand for other classes."""
+    published = published_config(config.model.name)
+    names = published.get("label_names")
+    if not (classes and isinstance(names, list) and published.get("num_classes") == outputs) or names == list(classes):
+        return None
+    with torch.random.fork_rng(devices=[]):
+        tensors = create_timm_model(config, outputs, pretrained=True).state_dict()
+    return Weights(Path(config.model.name), dict(tensors), names)
 
 
 def start_from(module: nn.Module, weights: Weights, classes: Sequence[str] | None) -> list[str]:

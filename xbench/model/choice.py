@@ -61,6 +61,10 @@ def choose_weights(
     if run and (missing := [part for part in config.run.own_parts if part in needed]):
         raise UserError(_needs_the_script(run, missing, needed))
 
+    if run and recipe and "train.task" not in given and (task := _task_of(run)) not in (None, config.train.task):
+        raise UserError(
+            f"{run.dir} was trained for {task}, but {recipe} is for {config.train.task}; add train.task={task}"
+        )
     if ema and not config.model.checkpoint:
         raise UserError("--ema needs a run or a checkpoint; an exported or published model has one set of weights")
     if ema:
@@ -69,8 +73,9 @@ def choose_weights(
         config, description = _at_best(config, follow_metric="model.checkpoint_ema" not in given)
     else:
         description = _describe(config)
-    is_timms = config.model.pretrained and not export_folder(config.model.name)
-    return Choice(config, description, given, bool(run or recipe or is_timms) or "train.task" in {*given, *exported})
+    is_published_classifier = config.model.pretrained and not export_folder(config.model.name)
+    task_is_stated = bool(run or recipe) or "train.task" in {*given, *exported}
+    return Choice(config, description, given, knows_task=task_is_stated or is_published_classifier)
 
 
 def on_this_machine(stored: Config) -> Config:
@@ -89,8 +94,10 @@ def _published_name(source: str | Path, *, described: bool) -> str | None:
         raise UserError(f"there is no run or file {path}; for timm's weights, use model.name=... model.pretrained=true")
     if path.is_dir():
         return f"local-dir:{path}" if is_export(path) and not is_run(path) else None
+    if path.suffix.lower() == ".onnx":
+        raise UserError(f"{path} is for onnxruntime, and xbench does not read it; give the run or an exported folder")
     is_in_an_export = path.name == "model.safetensors" and is_export(path.parent)
-    return f"local-dir:{path.parent}" if is_in_an_export and not (described or run_holding(path)) else None
+    return f"local-dir:{path.parent}" if is_in_an_export and not described else None
 
 
 def _run_of(checkpoint: Path, recipe: str | Path | None) -> Run | None:
@@ -100,6 +107,13 @@ def _run_of(checkpoint: Path, recipe: str | Path | None) -> Run | None:
     return Run.open(home) if home else None
 
 
+def _task_of(run: Run) -> str | None:
+    """None if its config is lost, which may be why another is given."""
+    with suppress(UserError):
+        return run.config.train.task
+    return None
+
+
 def _stored_config(run: Run | None, recipe: str | Path | None) -> Config:
     if run is None:
         return load_config(recipe) if recipe else Config()
@@ -107,7 +121,7 @@ def _stored_config(run: Run | None, recipe: str | Path | None) -> Config:
     if (timm_model := run.manifest["timm_model"]) and not recipe:
         config = override(config, {"model.name": timm_model["name"]})
         config = replace(config, model=ModelConfig(**timm_model))
-    return on_this_machine(config)
+    return override(on_this_machine(config), {"data.cache_decoded_gb": 0.0})  # each image is read once
 
 
 def _loading(checkpoint: Path | None) -> dict[str, object]:

@@ -21,19 +21,22 @@ ONNX_VERSION = 1  # of an ONNX file's metadata, input and output
 ONNX_NAME = "model.onnx"
 
 
-def export_model(trained: Trained, folder: Path, *, with_onnx: bool = False) -> None:
+def export_model(trained: Trained, folder: Path, *, with_onnx: bool = False, knows_task: bool = True) -> None:
     """The folder appears whole or not at all, and nothing is overwritten."""
     folder, config = folder.absolute(), trained.config
     if is_taken(folder):
         raise UserError(f"{folder} already exists; choose a new folder, or remove it")
-    extras = {"label_names": trained.classes, "xbench": {"version": ENTRY_VERSION, **_unknown_to_timm(config)}}
+    extras = {
+        "label_names": trained.classes,
+        "xbench": {"version": ENTRY_VERSION, **_unknown_to_timm(config, knows_task)},
+    }
     with _writing(folder), atomic_folder(folder) as partial:
         save_for_hf(trained.module, str(partial), extras, safe_serialization=True, data_config=_preprocessing(config))
         if with_onnx:
-            write_onnx(trained, partial / ONNX_NAME, _onnx_metadata(trained), one_file=False)
+            write_onnx(trained, partial / ONNX_NAME, _onnx_metadata(trained, knows_task), one_file=False)
 
 
-def export_onnx(trained: Trained, file: Path) -> None:
+def export_onnx(trained: Trained, file: Path, *, knows_task: bool = True) -> None:
     """The file appears whole or not at all, and nothing is overwritten."""
     file = file.absolute()
     _check_free(file)
@@ -41,7 +44,7 @@ def export_onnx(trained: Trained, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, f".{file.name}.", file.parent) as scratch:
             partial = Path(scratch, ONNX_NAME)
-            write_onnx(trained, partial, _onnx_metadata(trained), one_file=True)
+            write_onnx(trained, partial, _onnx_metadata(trained, knows_task), one_file=True)
             _give_name(partial, file)
 
 
@@ -77,10 +80,11 @@ def _preprocessing(config: Config) -> dict[str, Any]:
     }
 
 
-def _unknown_to_timm(config: Config) -> dict[str, Any]:
-    return {"task": config.train.task, "max_side": config.data.max_side, "apply_exif": config.data.apply_exif}
+def _unknown_to_timm(config: Config, knows_task: bool) -> dict[str, Any]:
+    task = {"task": config.train.task} if knows_task else {}
+    return {**task, "max_side": config.data.max_side, "apply_exif": config.data.apply_exif}
 
 
-def _onnx_metadata(trained: Trained) -> dict[str, Any]:
+def _onnx_metadata(trained: Trained, knows_task: bool) -> dict[str, Any]:
     about = {"format_version": ONNX_VERSION, "class_names": trained.classes}
-    return about | _preprocessing(trained.config) | _unknown_to_timm(trained.config)
+    return about | _preprocessing(trained.config) | _unknown_to_timm(trained.config, knows_task)

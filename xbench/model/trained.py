@@ -18,6 +18,7 @@ from xbench.rundir.tensors import digest
 
 # timm resamples these as it loads published weights for another image size, with bits that depend on the CPU.
 _RESAMPLED = re.compile(r"pos_?emb|patch_embed|rel_pos|relative_position|attention_bias")
+_GIVE_A_CLASS_MAP = "List the classes in the model's order in a file, and give it as data.class_map"
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Trained:
         is_published = self.file_hash is None and self.outputs > 0
         return self.step is None and not is_published
 
-    def classes_for(self, folders: Sequence[str]) -> list[str]:
+    def classes_for(self, folders: Sequence[str], fix: str = _GIVE_A_CLASS_MAP) -> list[str]:
         """The names of the outputs, given the class folders in the data, and spelled as those are."""
         known = list(kept_apart(self.classes or ()))
         possible = possible_labels(folders, known)
@@ -56,8 +57,7 @@ class Trained:
         model = self.config.model.name if self.outputs else "the model"
         raise UserError(
             f"{model} has {self.outputs or len(known)} outputs, and none is known to be the class {unknown!r}"
-            f"{f' (its first is {known[0]!r})' if known else ''}. "
-            "List the classes in the model's order in a file, and give it as data.class_map"
+            f"{f' (its first is {known[0]!r})' if known else ''}. " + fix
         )
 
 

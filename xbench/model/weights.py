@@ -23,6 +23,7 @@ from xbench.rundir.ownership import check_owner
 from xbench.rundir.tensors import digest, read_tensors, select_prefix
 from xbench.rundir.weights import read_run_weights
 
+NEW_HEAD = "is for other classes, so a new one is trained"  # ends the note on such a head
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
 # Applied in order, and only to names that the model lacks: torchvision's ViT, then DeiT III's layer scale.
@@ -69,6 +70,8 @@ def read_weights(location: str | Path, ema: bool = False, retry_seconds: float =
         tensors, header = read_run_weights(run.Run.open(path.parent), path.name, retry_seconds)
     elif not path.is_file():
         fix = "; download it first" if "://" in str(location) else ""
+        if (path / "config.json").is_file():
+            fix = f"; for an export, set model.name=local-dir:{location} model.pretrained=true in its place"
         raise UserError(f"{location} is neither a run directory nor a checkpoint file{fix}")
     elif path.suffix == ".safetensors":
         tensors, header = read_tensors(path, retry_seconds)
@@ -145,7 +148,7 @@ def load_weights(module: nn.Module, weights: Weights, *, new_head: bool = False,
             f"such as {', '.join(wrong[:3])}. Check model.name and model.args, or your own model's layers"
         )
     if head and (new_head or misfits):
-        notes.append(f"the head of {weights.path.name} is for other classes, so a new one is trained")
+        notes.append(f"the head of {weights.path.name} {NEW_HEAD}")
         tensors = {name: tensor for name, tensor in tensors.items() if name not in head}
     elif new_head:
         notes.append(f"{weights.path.name} is for other classes, but your own model names no head, so all was loaded")

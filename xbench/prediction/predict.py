@@ -32,6 +32,8 @@ from xbench.train.trial import try_blank_evaluation
 
 Paths = Sequence[str | Path]
 
+_OTHER_FORMATS = (".json", ".tsv", ".xls", ".xlsx", ".parquet")
+
 
 def predict(
     model: str | Path,
@@ -66,6 +68,8 @@ def predict(
 def label_images(choice: Choice, paths: Paths, wanted: Wanted, *, other_inputs: Paths = ()) -> Predictions:
     """The images come first, since a wrong path should not wait for a download."""
     config = resolve(choice.config)
+    if wanted.out and not wanted.json and wanted.out.suffix.lower() in _OTHER_FORMATS:
+        raise UserError(f"--out: {wanted.out} would hold CSV; end its name in .csv, or in .jsonl for JSON Lines")
     with _listed(choice, paths) as (listing, warnings), _open(config) as backend, ExitStack() as files:
         world = backend.world
         say = _say if world.is_main and not wanted.quiet else lambda message: None

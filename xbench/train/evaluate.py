@@ -21,6 +21,7 @@ from xbench.spreadsheet import write_csv
 from xbench.tasks import BUILT_IN_TASKS, BuiltInTask, Task
 from xbench.tasks.placing import HOST, task_on
 from xbench.train.evaluation_data import open_for_evaluation
+from xbench.train.expendable import check_expendable
 from xbench.train.feed import Feed
 from xbench.train.pairing import pair_with_outputs
 from xbench.train.parts import OwnModel, Parts
@@ -30,7 +31,7 @@ from xbench.train.splits import open_dataset
 from xbench.train.task_checks import logit_heads
 from xbench.train.trainer import Trainer
 from xbench.train.trial import check_outputs, feed_for_own_task, try_blank_evaluation
-from xbench.words import as_line
+from xbench.words import as_line, first_few
 
 _DEFAULT_BATCH = 64
 
@@ -71,7 +72,9 @@ def evaluate(
         per_class: A CSV file to write each class's metrics to.
         predictions: A CSV file to write each image's prediction to.
     """
-    for path in map(Path, filter(None, (per_class, predictions))):
+    tables = {"--per-class": per_class, "--predictions": predictions}
+    for flag, path in ((flag, Path(path)) for flag, path in tables.items() if path):
+        check_expendable(flag, path, config)
         if path.is_dir() or not path.parent.is_dir():
             raise UserError(f"cannot write {path}: give a file name in a folder that exists")
         if task is not None:
@@ -84,6 +87,7 @@ def evaluate(
         pairing = pair_with_outputs(source, trained, trainer.parts)
         _note(pairing.notes, backend.world.is_main)
         _warn([*pairing.warnings, *_reduction_warnings(trainer.config, trained)], backend.world.is_main)
+        _warn(_unlabelled_outputs(trainer.config, source), backend.world.is_main)
         if "model" in config.run.own_parts and not config.model.checkpoint and model is not None:
             _warn(["model.checkpoint is unset, so the module is scored with the weights it has"], backend.world.is_main)
         task, feed = _task_and_feed(trainer, trained, source)
@@ -115,6 +119,13 @@ def _note(messages: Sequence[str], is_main: bool) -> None:
 def _warn(messages: Sequence[str], is_main: bool) -> None:
     for message in messages if is_main else ():
         print(f"warning: {message}", file=sys.stderr)
+
+
+def _unlabelled_outputs(config: Config, source: Source) -> list[str]:
+    if config.train.task != "multilabel" or not source.target_array.shape:
+        return []
+    absent = [source.classes[label] for label in np.flatnonzero(source.targets.sum(0) == 0).tolist()]
+    return [f"no image has the label {first_few(absent)}, which counts as 0 in mAP and F1"] if absent else []
 
 
 def _model_and_data(trainer: Trainer) -> tuple[Trained, Source]:

@@ -11,9 +11,8 @@ from xbench.errors import UserError
 from xbench.model.build import Built
 from xbench.model.freezing import Frozen
 from xbench.model.head import added_by_arguments, classifiers
+from xbench.model.weights import NEW_HEAD
 from xbench.words import first_few
-
-_NEW_HEAD = "is for other classes, so a new one"  # in the note of loading a checkpoint
 
 
 def check_frozen(config: Config, frozen: Frozen, moving_buffers: Sequence[str]) -> None:
@@ -49,10 +48,9 @@ def freeze_notes(config: Config, built: Built, frozen: Frozen) -> Iterator[str]:
 
 def _newly_made(config: Config, built: Built, frozen: Frozen) -> list[str]:
     module: Any = built.module
-    if config.model.checkpoint:
-        has_new_head = any(_NEW_HEAD in note for note in built.notes)
-    else:
-        has_new_head = module.num_classes != published_config(config.model.name).get("num_classes")
+    has_new_head = any(note.endswith(NEW_HEAD) for note in built.notes)
+    if not config.model.checkpoint:
+        has_new_head |= module.num_classes != published_config(config.model.name).get("num_classes")
     new = set(added_by_arguments(module, config.model))
     if has_new_head:
         new.update(weight for layer in classifiers(module) for weight in layer.parameters())

@@ -5,7 +5,7 @@ from typing import Any
 
 from xbench.device.tracing import Tensors
 from xbench.errors import UserError
-from xbench.metrics import EMA_PREFIX, Metric
+from xbench.metrics import EMA_PREFIX, LOSS, Metric
 from xbench.rundir.checkpoints import Checkpoint
 from xbench.rundir.run import Line
 
@@ -22,9 +22,9 @@ class Leaderboard:
             raise UserError(f"the best checkpoint is chosen by {name!r}, but the task's summarize() does not give it")
 
     def add(self, line: Line) -> bool:
-        """Returns whether this is the best so far. Of two that tie, the earlier stays."""
+        """Returns whether this is the best so far. A tie goes to the lower loss, and then to the earlier."""
         self.last = line
-        if self._merit(line) <= self._merit(self.best):
+        if self._standing(line) <= self._standing(self.best):
             return False
         self.best = line
         return True
@@ -35,9 +35,16 @@ class Leaderboard:
     def restore(self, checkpoint: Checkpoint) -> None:
         self.best, self.last = checkpoint.state["best"], checkpoint.state["last_eval"]
 
-    def _merit(self, line: Line | None) -> float:
-        """The lowest for a NaN, and for a line from before the run had this metric."""
-        value = (line or {}).get(self._metric.name, math.nan)
-        if math.isnan(value):
-            return -math.inf
-        return value if self._metric.higher_is_better else -value
+    def _standing(self, line: Line | None) -> tuple[float, float]:
+        """A small validation set is soon all right, long before the model is at its best."""
+        merit = _merit(line, self._metric)
+        loss = LOSS.of_ema() if self._metric.name.startswith(EMA_PREFIX) else LOSS
+        return merit, merit if merit == -math.inf else _merit(line, loss)
+
+
+def _merit(line: Line | None, metric: Metric) -> float:
+    """The lowest for a NaN, and for a line from before the run had this metric."""
+    value = (line or {}).get(metric.name, math.nan)
+    if math.isnan(value):
+        return -math.inf
+    return value if metric.higher_is_better else -value

@@ -32,7 +32,10 @@ class Teacher:
 
     def __init__(self, trained: Trained, classes: Sequence[str], outputs: int | None, backend: Backend) -> None:
         self.module, self.normalise = backend.place(trained.module), Normalise(trained.config.data, backend)
-        columns = relabelling("The training data", classes, trained.classes_for(classes), named=True).tolist()
+        known = trained.classes_for(
+            classes, "Name the data's classes as the teacher's, or choose another distill.teacher"
+        )
+        columns = relabelling("The training data", classes, known, named=True).tolist()
         if len(columns) != outputs:
             raise UserError(f"distillation needs a head of the data's {len(classes)} classes; unset model.num_classes")
         self.columns = torch.tensor(columns).to(backend.device)

@@ -90,7 +90,8 @@ def _validation(root: Root, data: DataConfig, unsplit_is_val: bool) -> IndexedSo
     if has_training and data.val_fraction:
         return _side_of_hold_out(root, data, _all_for_training(root, data), "val")
     if has_training and root.unsplit and unsplit_is_val:
-        root.notes.add(f"{root.storage.root} has no splits, so all of its {len(root.unsplit):,} images are scored")
+        scored = f"all of its {len(root.unsplit):,} images are scored, even any that the model was trained on"
+        root.notes.add(f"{root.storage.root} has no splits, so {scored}")
         return root.unsplit
     hold_out = "To hold out a tenth of each class, set data.val_fraction=0.1."
     if has_training and root.unsplit:
