@@ -66,5 +66,6 @@ def train(
     if unreadable:
         sys.addaudithook(partial(_fail_to_open, unreadable))
     module: Any = importlib.import_module("xbench.train.fit")
-    module.fit = partial(module.fit, observers=[Gate(test)])  # the command has no way to name an observer
+    fit, gate = module.fit, Gate(test)  # the command has no way to name an observer
+    module.fit = lambda config, observers, quiet: fit(config, observers=[*observers, gate], quiet=quiet)
     sys.exit(main(["train", *settings]))
