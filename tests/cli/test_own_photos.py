@@ -76,7 +76,7 @@ def test_other_layouts_train_alike_and_predict_the_same(layout, home, tmp_path):
         on_xla(2, follow_the_readme, tmp_path, "xla", home / "runs/mine")
     else:
         in_world(2, follow_the_readme, tmp_path, "cpu", home / "runs/mine")
-    assert_lockstep(Run.open(tmp_path / "runs/mine"), Run.open(home / "runs/mine"), tolerance=0.02)
+    assert_lockstep(Run.open(tmp_path / "runs/mine"), Run.open(home / "runs/mine"), tolerance=2e-3)
     expected = rows(home / "predictions.csv")
     for own, same_weights, row in zip(
         *map(rows, (tmp_path / "predictions.csv", tmp_path / "of another.csv")), expected, strict=True
@@ -149,7 +149,7 @@ def test_a_table_trains_the_other_tasks(task, home, tmp_path):
         assert "no image has the label 'Accent'" in xbench("eval", tmp_path / "run", "data.label_column=[b]").err
         assert "add train.task=multilabel" in xbench("eval", tmp_path / "run", "--config", "finetune", status=2).err
     else:
-        numbers = [[round(float(row[f"prediction_{name}"])) for name in ("B", "Accent")] for row in found]
+        numbers = [[float(row[f"prediction_{name}"]) > 0.5 for name in ("B", "Accent")] for row in found]
         assert numbers == [[1, 0], [1, 1], [0, 0]]
 
 
