@@ -23,6 +23,11 @@ class Hardware:
     workers: int = 0  # loader processes for each training process
     warnings: tuple[str, ...] = ()
 
+    @property
+    def description(self) -> str:
+        """The devices and the precision, to stand beside a result."""
+        return f"{self.devices} x {self.name}, {self.precision} {self.precision_note}".strip()
+
 
 @dataclass(frozen=True)
 class Plan:

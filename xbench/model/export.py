@@ -13,10 +13,10 @@ from timm.models._hub import save_for_hf
 from xbench.config.schema import Config
 from xbench.errors import UserError
 from xbench.files import PARTIAL_SUFFIX, atomic_folder, is_taken
+from xbench.model.export_settings import ENTRY_VERSION
 from xbench.model.onnx_file import write_onnx
 from xbench.model.trained import Trained
 
-ENTRY_VERSION = 1  # of what config.json holds under "xbench"
 ONNX_VERSION = 1  # of an ONNX file's metadata, input and output
 ONNX_NAME = "model.onnx"
 

@@ -9,7 +9,7 @@ from xbench.config.preprocessing import published_config
 from xbench.errors import UserError
 
 EXPORT_CONFIG = "config.json"
-_NEWEST_VERSION = 1
+ENTRY_VERSION = 1  # of what that file holds under "xbench"
 _KEYS = {"task": "train.task", "max_side": "data.max_side", "apply_exif": "data.apply_exif"}
 
 
@@ -31,9 +31,9 @@ def exported_settings(model_name: str) -> dict[str, Any]:
     damaged = f"the `xbench` entry of {file} is damaged"
     if not isinstance(entry, dict) or type(entry.get("version")) is not int:
         raise UserError(f"{damaged}: it has no version. Export the model again")
-    if entry["version"] > _NEWEST_VERSION:
+    if entry["version"] > ENTRY_VERSION:
         raise UserError(
-            f"{file} has export version {entry['version']}, above this xbench's {_NEWEST_VERSION}; upgrade it"
+            f"{file} has export version {entry['version']}, above this xbench's {ENTRY_VERSION}; upgrade it"
         )
     settings = {key: entry[name] for name, key in _KEYS.items() if name in entry}
     try:

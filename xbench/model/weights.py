@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from xbench.config.paths import expand_home
 from xbench.config.stored import is_run
 from xbench.errors import UserError
+from xbench.model.export_settings import is_export
 from xbench.rundir import run
 from xbench.rundir.checkpoints import step_in_name
 from xbench.rundir.disk import read_patiently
@@ -70,7 +71,7 @@ def read_weights(location: str | Path, ema: bool = False, retry_seconds: float =
         tensors, header = read_run_weights(run.Run.open(path.parent), path.name, retry_seconds)
     elif not path.is_file():
         fix = "; download it first" if "://" in str(location) else ""
-        if (path / "config.json").is_file():
+        if is_export(path):
             fix = f"; for an export, set model.name=local-dir:{location} model.pretrained=true in its place"
         raise UserError(f"{location} is neither a run directory nor a checkpoint file{fix}")
     elif path.suffix == ".safetensors":

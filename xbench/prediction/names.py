@@ -28,8 +28,7 @@ def output_names(trained: Trained, class_map: str | None) -> OutputNames:
         has_own_names = not imagenet and known != numbered(len(known))
         known = _from_class_map(class_map, known, outputs, has_own_names=has_own_names)
     elif imagenet:
-        is_presumed = trained.file_hash and trained.step is None  # another trainer's file names no classes
-        are = f"are presumed, from the {outputs:,} outputs, to be" if is_presumed else "are"
+        are = f"are presumed, from the {outputs:,} outputs, to be" if trained.presumes_classes else "are"
         note = f"the classes {are} ImageNet's synsets; --json describes them, and data.class_map gives other names"
         return OutputNames(known, note, {name: imagenet.label_name_to_description(name) for name in known})
     if len(known) == outputs:

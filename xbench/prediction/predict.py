@@ -95,7 +95,7 @@ def label_images(choice: Choice, paths: Paths, wanted: Wanted, *, other_inputs: 
                     return output.result
                 report(output.images)
         world.from_main(lambda: output.finish(files))
-        say(output.summary(_where(backend)))
+        say(output.summary(backend.hardware.description))
     return output.result
 
 
@@ -149,11 +149,6 @@ def _checked_names(
     if names.note and (config.train.task != "regress" or trained.outputs > 1):
         say(f"note: {names.note}")
     return names
-
-
-def _where(backend: Backend) -> str:
-    hardware = backend.hardware
-    return f"{hardware.devices} x {hardware.name}, {hardware.precision} {hardware.precision_note}".strip()
 
 
 def _say(message: str) -> None:

@@ -18,11 +18,10 @@ from xbench.prediction.answers import Answers, Row
 from xbench.prediction.listing import Listing
 from xbench.prediction.source import UnlabelledSource
 from xbench.tasks import Task
+from xbench.train.evaluator import DEFAULT_BATCH
 from xbench.train.feed import Feed, blank_arrays, send_padded
 from xbench.train.forward import Forward
 from xbench.train.supply import Supply, Waiting
-
-_DEFAULT_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Rounds:
     def __init__(self, config: ResolvedConfig, listing: Listing, answers: Answers, backend: Backend) -> None:
         world, hardware = backend.world, backend.hardware
         local_devices = hardware.devices // world.size
-        on_a_device = min(config.train.micro_batch or _DEFAULT_BATCH, math.ceil(len(listing) / local_devices))
+        on_a_device = min(config.train.micro_batch or DEFAULT_BATCH, math.ceil(len(listing) / local_devices))
         self._rows = on_a_device * local_devices
         self._count = math.ceil(len(listing) / (self._rows * world.size))
         self._source = source = UnlabelledSource(listing, self._rows, world.rank, world.size)

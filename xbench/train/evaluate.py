@@ -21,6 +21,7 @@ from xbench.spreadsheet import write_csv
 from xbench.tasks import BUILT_IN_TASKS, BuiltInTask, Task
 from xbench.tasks.placing import HOST, task_on
 from xbench.train.evaluation_data import open_for_evaluation
+from xbench.train.evaluator import DEFAULT_BATCH
 from xbench.train.expendable import check_expendable
 from xbench.train.feed import Feed
 from xbench.train.pairing import pair_with_outputs
@@ -32,8 +33,6 @@ from xbench.train.task_checks import logit_heads
 from xbench.train.trainer import Trainer
 from xbench.train.trial import check_outputs, feed_for_own_task, try_blank_evaluation
 from xbench.words import as_line, first_few
-
-_DEFAULT_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ def evaluate(
         if "model" in config.run.own_parts and not config.model.checkpoint and model is not None:
             _warn(["model.checkpoint is unset, so the module is scored with the weights it has"], backend.world.is_main)
         task, feed = _task_and_feed(trainer, trained, source)
-        rows = (config.train.micro_batch or _DEFAULT_BATCH) * hardware.devices // backend.world.size
+        rows = (config.train.micro_batch or DEFAULT_BATCH) * hardware.devices // backend.world.size
         evaluator = trainer.evaluator_of(source, task, feed, rows=rows, replay=backend.tracer is not None)
         (scores,) = evaluator([backend.place(trained.module)])
     _warn(list(evaluator.unreadable.values()), backend.world.is_main)
@@ -103,9 +102,8 @@ def evaluate(
             names = ["image", *map(source.name, np.flatnonzero(scores.readable).tolist())]
             table = task.image_table(scores.scored.scores, source.classes)
             write_csv(Path(predictions), ((name, *row) for name, row in zip(names, table, strict=True)))
-    where = f"{hardware.devices} x {hardware.name}, {hardware.precision} {hardware.precision_note}".strip()
     line = {"step": trained.step, "epoch": trained.epoch, **scores.summary()}
-    return Evaluation(line, scores, where, backend.world.is_main, with_loss(task.metrics))
+    return Evaluation(line, scores, hardware.description, backend.world.is_main, with_loss(task.metrics))
 
 
 assess = evaluate  # its released name

@@ -28,6 +28,8 @@ from xbench.train.forward import Forward
 from xbench.train.scores import Scored, Scores, joined, score_batch
 from xbench.train.supply import Supply, Waiting
 
+DEFAULT_BATCH = 64  # on each device, outside a run and without train.micro_batch
+
 
 class Evaluator:
     """The model runs on the devices, and its output is scored on the host: devices break ties differently."""

@@ -26,6 +26,7 @@ from xbench.data.pixel_layout import Rgb, image_of
 from xbench.data.sources.base import Source, StoredImage
 from xbench.data.sources.cache import cache_folder
 from xbench.data.sources.dataset import DatasetSource
+from xbench.data.sources.index import IndexedSource
 
 _CODECS = ("libjpeg_turbo", "jpg", "jpg_2000", "libtiff", "webp", "avif")
 # Images that a process does not try to keep, after one found no room and after an error.
@@ -40,7 +41,7 @@ def decoded_folder(data: DataConfig) -> Path:
 
 def may_hold_files(source: Source) -> bool:
     """Only encoded bytes are worth caching. A script's data set may give those, or images that are decoded already."""
-    return isinstance(source, DatasetSource) or (len(source) > 0 and source.place(0) is not None)
+    return isinstance(source, IndexedSource | DatasetSource)
 
 
 def cache_for(data: DataConfig, source: Source, purpose: str) -> "DecodedCache | None":

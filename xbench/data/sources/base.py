@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from functools import cached_property
 from types import MappingProxyType
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import xxhash
@@ -22,14 +22,6 @@ from xbench.errors import ReadFailed
 StoredImage = bytes | Image.Image | NDArray[np.uint8]
 #: A class label, or for the other tasks a row of numbers.
 Target = int | NDArray[np.float32]
-
-
-class Place(NamedTuple):
-    """Where an image's bytes lie."""
-
-    path: str
-    offset: int
-    size: int
 
 
 class Source(ABC):
@@ -90,10 +82,6 @@ class Source(ABC):
     @abstractmethod
     def read(self, index: int) -> StoredImage:
         """An image as it is stored. Raises `Unreadable` for a bad file, and another `OSError` for a bad moment."""
-
-    def place(self, index: int) -> Place | None:
-        """None where images are not files."""
-        return None
 
     def read_failure(self, index: int, error: OSError) -> ReadFailed:
         """What to tell the user of an I/O error."""

@@ -9,7 +9,6 @@ from pathlib import Path
 from xbench.config.schema import DataConfig
 from xbench.data.decode import check_file_size, decode
 from xbench.data.failures import Unreadable
-from xbench.data.sources.base import Place
 from xbench.data.sources.index import Index, IndexedSource
 
 
@@ -32,9 +31,6 @@ class FolderSource(IndexedSource):
     def read_start(self, index: int, count: int) -> bytes:
         with open(self.path(index), "rb", buffering=0) as file:
             return file.read(count)
-
-    def place(self, index: int) -> Place:
-        return Place(self.path(index), 0, int(self.index.sizes[index]))
 
     def path(self, index: int) -> str:
         return f"{self._folder}/{self.index.name(index)}"

@@ -8,12 +8,16 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from xbench.config.paths import expand_home
 from xbench.config.schema import DataConfig
 from xbench.config.stored import BY_FOLDERS
 from xbench.data.sources import layout
 from xbench.data.sources.cache import cache_folder
 from xbench.data.sources.folder import FolderSource
+from xbench.data.sources.holdout import held_out
 from xbench.data.sources.index import IndexedSource
 from xbench.data.sources.listing import LooseImages, has_subfolders, index_by_class, is_litter, subfolders_of
 from xbench.data.sources.parquet import find_parquet
@@ -72,6 +76,17 @@ class Root:
         source = self._in_folder(self.folder)
         self.notes.update(layout.doubts_about_classes(self.folder, source.classes))
         return source
+
+    @property
+    def training(self) -> IndexedSource | None:
+        """The training images before any is held out."""
+        return self.split(self._data.train_split) or self.unsplit
+
+    @cached_property
+    def held_out(self) -> NDArray[np.bool_]:
+        """Which of those `data.val_fraction` takes."""
+        assert self.training and self._data.val_fraction
+        return held_out(self.training, self._data.val_fraction)
 
     def unused(self, used: Sequence[str]) -> Iterator[str]:
         """Notes on the splits that the root seems to have beside the `used` ones."""

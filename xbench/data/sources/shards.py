@@ -16,7 +16,6 @@ import numpy as np
 from xbench.data.decode import check_file_size
 from xbench.data.failures import Unreadable, describe
 from xbench.data.progress import track
-from xbench.data.sources.base import Place
 from xbench.data.sources.cache import find_index, keep_index
 from xbench.data.sources.compressed import decompressed_name, refuse_if_compressed
 from xbench.data.sources.index import Entry, Index, IndexedSource, checksum_of, in_canonical_order, natural_key
@@ -55,9 +54,6 @@ class ShardSource(IndexedSource):
         if len(content) < count:
             raise OSError(errno.EIO, "its shard is cut short", file.name)
         return content
-
-    def place(self, index: int) -> Place:
-        return Place(self._shard_of(index), int(self.index.offsets[index]), int(self.index.sizes[index]))
 
     def advice_if_lost(self, index: int, error: OSError) -> str:
         advice = (

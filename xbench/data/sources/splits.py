@@ -10,7 +10,6 @@ from xbench.config.stored import BY_FOLDERS
 from xbench.data.sources.base import Source
 from xbench.data.sources.class_map import read_class_map
 from xbench.data.sources.demo import DemoSource
-from xbench.data.sources.holdout import held_out
 from xbench.data.sources.index import IndexedSource
 from xbench.data.sources.listing import mapped_if_large
 from xbench.data.sources.root import VAL_NAMES, Root
@@ -29,7 +28,6 @@ def open_split(
     split: Split,
     classes: Sequence[str] | None = None,
     *,
-    relist: bool = False,
     task: str = "classify",
     unsplit_is_val: bool = False,
 ) -> Source:
@@ -37,21 +35,23 @@ def open_split(
 
     Args:
         classes: Labels follow these, or else `data.class_map`, or else the split's own classes.
-        relist: List the folders anew, whatever the cache holds.
         task: The config's `train.task`, which says how to read a table's labels.
         unsplit_is_val: Without `data.val_fraction`, `val` is all of a root that has no splits.
     """
-    return _open(_root_of(data, task, relist), data, split, classes, unsplit_is_val)
+    return _open(_root_of(data, task), data, split, classes, unsplit_is_val)
 
 
 def open_both(data: DataConfig, *, relist: bool = False, task: str = "classify") -> tuple[Source, Source]:
-    """`open_split` of `train` and of `val`, with one reading of the table or folder that they share."""
+    """`open_split` of `train` and of `val`, with one reading of the table or folder that they share.
+
+    With `relist`, folders are listed anew, whatever the cache holds.
+    """
     root = _root_of(data, task, relist)
     train = _open(root, data, "train", None)
     return train, _open(root, data, "val", train.classes)
 
 
-def _root_of(data: DataConfig, task: str, relist: bool) -> Root | None:
+def _root_of(data: DataConfig, task: str, relist: bool = False) -> Root | None:
     """None for the demo."""
     if data.root == "demo" and data.labels not in (None, BY_FOLDERS):
         raise UserError("data.labels is set, but data.root is the demo. Give the images' folder: data.root=PATH.")
@@ -75,20 +75,21 @@ def _open(
 
 
 def _training(root: Root, data: DataConfig) -> IndexedSource:
-    source = _all_for_training(root, data)
+    if root.training is None:
+        raise MissingSplit(root.lacks([data.train_split], "data.train_split"))
     if data.val_fraction and not _has_validation(root, data):
-        return _side_of_hold_out(root, data, source, "train")
+        return _side_of_hold_out(root, data, "train")
     if root.table:
         root.notes.update(root.unused([data.train_split, *_val_names(data)]))
-    return source
+    return root.training
 
 
 def _validation(root: Root, data: DataConfig, unsplit_is_val: bool) -> IndexedSource:
     if source := _own_validation(root, data):
         return source
-    has_training = not data.val_split and (root.split(data.train_split) or root.unsplit)
+    has_training = not data.val_split and root.training
     if has_training and data.val_fraction:
-        return _side_of_hold_out(root, data, _all_for_training(root, data), "val")
+        return _side_of_hold_out(root, data, "val")
     if has_training and root.unsplit and unsplit_is_val:
         scored = f"all of its {len(root.unsplit):,} images are scored, even any that the model was trained on"
         root.notes.add(f"{root.storage.root} has no splits, so {scored}")
@@ -98,12 +99,6 @@ def _validation(root: Root, data: DataConfig, unsplit_is_val: bool) -> IndexedSo
         raise MissingSplit(f"data.root: {root.storage.root} has no validation split. {hold_out}")
     lacks = root.lacks(_val_names(data), "data.val_split")
     raise MissingSplit(f"{lacks} {hold_out}" if has_training else lacks)
-
-
-def _all_for_training(root: Root, data: DataConfig) -> IndexedSource:
-    if source := root.split(data.train_split) or root.unsplit:
-        return source
-    raise MissingSplit(root.lacks([data.train_split], "data.train_split"))
 
 
 def _val_names(data: DataConfig) -> Sequence[str]:
@@ -121,9 +116,9 @@ def _has_validation(root: Root, data: DataConfig) -> bool:
         return True
 
 
-def _side_of_hold_out(root: Root, data: DataConfig, whole: IndexedSource, side: Split) -> IndexedSource:
-    assert data.val_fraction
-    held = held_out(whole, data.val_fraction)
+def _side_of_hold_out(root: Root, data: DataConfig, side: Split) -> IndexedSource:
+    assert data.val_fraction and root.training
+    whole, held = root.training, root.held_out
     if side == "val" and not held.any():
         raise UserError(
             f"data.val_fraction: no class of {root.storage.root} has two images, so none can be held out. "
